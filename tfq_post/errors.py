@@ -1,0 +1,33 @@
+"""The package's exception and warning, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantizationError(ValueError):
+    """Something about the model, the data or the options prevents quantization."""
+
+
+class QuantizationWarning(UserWarning):
+    """A file was produced, but it deserves a look before it ships."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that lists the known names nearest to a mistyped one."""
+    names = list(dict.fromkeys(known))
+    near = difflib.get_close_matches(name, names, n=5, cutoff=0.5)
+    if near:
+        return f"Did you mean {', '.join(map(repr, near))}?"
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f"Known names: {', '.join(map(repr, names[:8]))}{more}."
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def brief(error: BaseException, limit: int = 400) -> str:
+    """Another library's error, short enough to quote."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
