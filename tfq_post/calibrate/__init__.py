@@ -1,0 +1,1 @@
+"""From the user's data to samples, and from samples to statistics."""

@@ -1,0 +1,121 @@
+"""Matching Keras layers to the export's tensors by their values on probe samples.
+
+Names are unreliable once the converter has fused ops; equal values are not.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tfq_post.graph.model import Graph, Model, Op, Tensor
+from tfq_post.graph.slices import called_graphs
+from tfq_post.runtime.tracer import Program, Tracer
+
+FINGERPRINT_SIZE = 128
+# Float kernels differ in rounding, and a fake-quant step can turn that into a whole step.
+_TOLERANCE = 1e-3
+_TOLERANCE_WITH_FAKE_QUANT = 0.1
+
+
+@dataclass
+class LayerOutput:
+    """One float result of one call of a Keras layer."""
+
+    names: tuple[str, ...]  # its own name first, then its path and its containers'
+    has_weights: bool
+    sources: tuple[int, ...]  # the layer outputs that it reads directly
+    shape: tuple[int, ...] = ()
+    fingerprint: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+def fingerprint_positions(size: int) -> np.ndarray:
+    # The multiplier is prime, so the positions do not fall on one channel.
+    return np.arange(FINGERPRINT_SIZE, dtype=np.int64) * 2654435761 % size
+
+
+def bind(
+    model: Model, outputs: Sequence[LayerOutput], probes: Sequence[list[np.ndarray]]
+) -> tuple[dict[int, Tensor], list[list[np.ndarray]]]:
+    """The tensor that holds each layer output, where there is one; and the export's outputs on the probes."""
+    graph = model.graphs[0]
+    own = {tensor for tensor in graph.tensors() if tensor.is_activation}
+    seen: dict[Tensor, list[np.ndarray]] = defaultdict(list)
+    shapes = {}
+
+    def observe(tensor: Tensor, value: np.ndarray) -> None:
+        if value.size:
+            shapes.setdefault(tensor, value.shape)
+            seen[tensor].append(value.reshape(-1)[fingerprint_positions(value.size)])
+
+    tracer = Tracer(Program(model, own.__contains__), observe)
+    results = []
+    for probe in probes:
+        tracer.reset()
+        results.append(tracer.run(graph, probe))
+    by_size = defaultdict(list)
+    for tensor in seen:
+        by_size[np.prod(shapes[tensor])].append(tensor)
+    tables = {size: np.stack([np.concatenate(seen[t]) for t in tensors]) for size, tensors in by_size.items()}
+    tolerance = _TOLERANCE_WITH_FAKE_QUANT if has_fake_quant(model) else _TOLERANCE
+    order = {tensor: position for position, tensor in enumerate(graph.tensors())}
+    bound: dict[int, Tensor] = {}
+    for number, output in enumerate(outputs):
+        size, scale = np.prod(output.shape), np.linalg.norm(output.fingerprint.astype(np.float64))
+        if size not in tables or not 0 < scale < np.inf:
+            continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            distances = np.nan_to_num(
+                np.linalg.norm(tables[size] - output.fingerprint, axis=1) / scale, nan=np.inf
+            )
+        near = [
+            t for t, gap in zip(by_size[size], distances) if gap <= min(tolerance, 2 * distances.min() + 1e-7)
+        ]
+        taken = set(bound.values())
+        # Of equal tensors, prefer one of the same shape, then one that is still free, then the earliest.
+        if near:
+            bound[number] = min(near, key=lambda t: (shapes[t] != output.shape, t in taken, order[t]))
+    return bound, results
+
+
+def has_fake_quant(model: Model) -> bool:
+    return any(op.kind == "FAKE_QUANT" for op in model.ops())
+
+
+def label_layers(graph: Graph, outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> None:
+    """Name each op after the layer whose output it helps to make, and the layers fused into that one."""
+    producers = graph.producers()
+    claimed: set[Op] = set()
+    for number, tensor in bound.items():
+        fused = [outputs[each] for each in sorted(_fused_into(number, outputs, bound))]
+        shown = next((output for output in fused if output.has_weights), outputs[number])
+        names = tuple(dict.fromkeys([*shown.names, *(name for output in fused for name in output.names)]))
+        if (last := producers.get(tensor)) in claimed:
+            # A layer that does nothing at inference, or the container of those before.
+            last.layers = tuple(dict.fromkeys(last.layers + outputs[number].names))
+        pending = [tensor]
+        while pending:
+            op = producers.get(pending.pop())
+            if op and op not in claimed:
+                claimed.add(op)
+                pending += op.operands
+                for each in (op, *(inner for called in called_graphs([op]) for inner in called.ops)):
+                    each.layers = tuple(dict.fromkeys(names + each.layers))
+
+
+def _fused_into(number: int, outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> set[int]:
+    found, pending = {number}, [number]
+    while pending:
+        fresh = {source for source in outputs[pending.pop()].sources if source not in bound} - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def first_unmatched(outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> str | None:
+    """The first layer that the export does not reproduce, and that was not merely fused into a later one."""
+    explained = {each for number in bound for each in _fused_into(number, outputs, bound)}
+    return next((output.names[0] for number, output in enumerate(outputs) if number not in explained), None)

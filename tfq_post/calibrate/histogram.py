@@ -1,0 +1,41 @@
+"""A histogram with bins fixed in advance, so that counts merge exactly and in any order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# A bin is a float32's sign, exponent and top five mantissa bits: at most 3% wide.
+_DROPPED_BITS = 18
+BIN_COUNT = 1 << (32 - _DROPPED_BITS)
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    bins: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    counts: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @staticmethod
+    def of(values: np.ndarray) -> Histogram:
+        counts = np.bincount(values.view(np.uint32).ravel() >> _DROPPED_BITS)
+        bins = np.flatnonzero(counts)
+        return Histogram(bins, counts[bins])
+
+    def __add__(self, other: Histogram) -> Histogram:
+        bins = np.union1d(self.bins, other.bins)
+        counts = np.zeros(len(bins), np.int64)
+        for part in (self, other):
+            counts[np.searchsorted(bins, part.bins)] += part.counts
+        return Histogram(bins, counts)
+
+    def __eq__(self, other: object) -> bool:
+        same_bins = isinstance(other, Histogram) and np.array_equal(self.bins, other.bins)
+        return same_bins and np.array_equal(self.counts, other.counts)  # type: ignore[attr-defined]
+
+    def points(self, per_bin: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Values spread evenly over each bin, in rising order, and the count that each stands for."""
+        offsets = ((np.arange(per_bin) + 0.5) / per_bin * (1 << _DROPPED_BITS)).astype(np.int64)
+        values = ((self.bins[:, None] << _DROPPED_BITS) + offsets).astype(np.uint32).view(np.float32).ravel()
+        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+        return values[order].astype(np.float64), np.repeat(self.counts / per_bin, per_bin)[order]

@@ -1,0 +1,88 @@
+"""What tuning needs to know of the float model's activations, noted during calibration.
+
+Whole activations would not fit in memory. A tensor is seen as rows of channels (one row per pixel or
+time step), and each sample leaves its extremes by channel and a few rows from known positions.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfq_post.graph.model import Graph, Tensor
+from tfq_post.ops.table import weighted_slots
+
+_MOST_VALUES = 80 << 20
+_RANGE_VALUES = 1 << 18
+_ROWS_PER_WEIGHT = 24
+_FEWEST_ROWS, _MOST_ROWS = 6144, 16384
+
+
+@dataclass
+class Snapshot:
+    rows: np.ndarray  # [samples, rows kept, channels]
+    lows: np.ndarray  # [samples, channels]
+    highs: np.ndarray
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.rows.reshape(-1, self.rows.shape[-1])
+
+
+@functools.lru_cache(maxsize=512)
+def row_positions(row_count: int, kept: int, sample_count: int) -> np.ndarray:
+    """Which rows each sample gives: one at random from each of `kept` equal stretches."""
+    edges = np.arange(kept + 1) * row_count // kept
+    jitter = np.random.default_rng(row_count).random((sample_count, kept))
+    return edges[:-1] + (jitter * np.diff(edges)).astype(np.intp)
+
+
+class Snapshots(dict[Tensor, Snapshot]):
+    def __init__(self, graph: Graph, sample_count: int) -> None:
+        self.sample_count = sample_count
+        tensors = [t for t in graph.tensors() if t.is_activation and t.shape and t.size and not t.is_variable]
+        tensors = [tensor for tensor in tensors if not tensor.signature or tensor.signature[-1] != -1]
+        wanted = {tensor: _RANGE_VALUES // tensor.shape[-1] for tensor in tensors}
+        for op in graph.ops:
+            if (slots := weighted_slots(op)) and op.output in wanted:
+                fan_in = op.input(slots.weights).size // op.output.shape[-1]
+                wanted[op.output] = min(max(_ROWS_PER_WEIGHT * fan_in, _FEWEST_ROWS), _MOST_ROWS)
+        kept = {
+            t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1])
+            for t, rows in wanted.items()
+        }
+        total = sample_count * sum(rows * tensor.shape[-1] for tensor, rows in kept.items())
+        for tensor, rows in kept.items():
+            shape = sample_count, max(rows * min(_MOST_VALUES, total) // total, 1), tensor.shape[-1]
+            self[tensor] = Snapshot(
+                np.zeros(shape, "f"), np.zeros(shape[::2], "f"), np.zeros(shape[::2], "f")
+            )
+
+    def record(self, index: int, tensor: Tensor, value: np.ndarray) -> tuple[float, float] | None:
+        """Note one sample's value, and return its extremes, which come free."""
+        snapshot = self.get(tensor)
+        if snapshot is None or index >= self.sample_count:
+            return None
+        _, kept, channels = snapshot.rows.shape
+        if value.shape[-1:] != (channels,):
+            self.pop(tensor, None)
+            return None
+        rows = value.reshape(-1, channels)
+        rows.take(row_positions(len(rows), kept, self.sample_count)[index], 0, snapshot.rows[index], "clip")
+        # NumPy reduces long rows far quicker than short ones, so several go side by side first.
+        wide = rows.reshape(-1, channels * _side_by_side(len(rows), channels))
+        low, high = snapshot.lows[index], snapshot.highs[index]
+        for extreme, found in ((np.minimum, low), (np.maximum, high)):
+            extreme.reduce(
+                wide if wide.shape == rows.shape else extreme.reduce(wide).reshape(-1, channels), out=found
+            )
+        return np.minimum.reduce(low), np.maximum.reduce(high)
+
+
+@functools.lru_cache(maxsize=512)
+def _side_by_side(row_count: int, channels: int) -> int:
+    most = min(2048 // channels, math.isqrt(row_count)) if row_count > 64 else 1
+    return next(count for count in range(max(most, 1), 0, -1) if row_count % count == 0)

@@ -1,0 +1,1 @@
+"""What each op and each runtime can do, as data."""

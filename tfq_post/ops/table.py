@@ -1,0 +1,211 @@
+"""One row for each op with an integer kernel. The planner, the verifier and the docs all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tfq_post.affine import Params
+from tfq_post.graph.model import Op, Tensor
+from tfq_post.ops.spec import OpSpec, Weighted
+
+FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+
+def rank(op: Op) -> int:
+    return max(len(tensor.shape) for tensor in op.operands + op.outputs)
+
+
+def _deeper_than(dimensions: int) -> Callable[[Op], bool]:
+    return lambda op: rank(op) > dimensions
+
+
+def _sets(*options: str) -> Callable[[Op], bool]:
+    return lambda op: any(op.option(name) for name in options)
+
+
+def _deep_broadcast(op: Op) -> bool:
+    return rank(op) > 4 and op.input(0).shape != op.input(1).shape
+
+
+def _dilated(op: Op) -> bool:
+    return op.option("dilationHFactor", 1) * op.option("dilationWFactor", 1) > 1
+
+
+def is_grouped(op: Op) -> bool:
+    return op.kind == "CONV_2D" and op.input(0).shape[-1:] != op.input(1).shape[-1:]
+
+
+def _amplifies(op: Op) -> bool:
+    left, right, result = (tensor.params for tensor in (*op.operands, op.output))
+    return bool(left and right and result and left.step * right.step >= result.step)
+
+
+def _logistic(x: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    return x * _logistic(1.5958 * x + 0.0714 * x**3)
+
+
+def _hard_swish(x: np.ndarray) -> np.ndarray:
+    return x * np.clip(x + 3, 0, 6) / 6
+
+
+def _clip(low: float, high: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: np.clip(x, low, high)
+
+
+_Q15 = Params("int16", 2**-15)
+_PROBABILITY = {"int8": Params("int8", 1 / 256, -128), "int16": _Q15}
+_SIGNED_UNIT = {"int8": Params("int8", 1 / 128), "int16": _Q15}
+_LOG_PROBABILITY = {"int8": Params("int8", 16 / 256, 127)}
+
+_moves = partial(OpSpec, scale="moves")
+_compares = partial(OpSpec, scale="compares", most_dimensions=4)
+_carries = OpSpec(1, 1, 1, scale="carries")
+_not_4d = ((3, lambda op: rank(op) != 4),)
+
+# fmt: off
+OPS: dict[str, OpSpec] = {
+    #                                int8, uint8, int16
+    "CONV_2D":                 OpSpec(3, 1, 4, weighted=Weighted(0, 1, 2, axis=0), features=((6, is_grouped),)),
+    "DEPTHWISE_CONV_2D":       OpSpec(3, 1, 5, weighted=Weighted(0, 1, 2, axis=3), features=((2, _dilated),)),
+    "TRANSPOSE_CONV":          OpSpec(2, 1, 3, weighted=Weighted(2, 1, 3, axis=0), features=(
+                                   (3, lambda op: op.optional_input(3)), (4, _sets("fusedActivationFunction")))),
+    "FULLY_CONNECTED":         OpSpec(4, 1, 7, weighted=Weighted(0, 1, 2, axis=0), features=(
+                                   (5, _sets("keepNumDims")), (6, lambda op: len(op.inputs) == 2))),
+    "BATCH_MATMUL":            OpSpec(2, 0, 3, rescale="product", symmetric_constants=True, most_dimensions=5),
+    FUSED_LSTM:                OpSpec(1, 0, 0),
+
+    "ADD":                     OpSpec(2, 1, 3, rescale="sum"),
+    "SUB":                     OpSpec(2, 1, 5, rescale="sum", features=((3, _deep_broadcast),)),
+    "MUL":                     OpSpec(2, 1, 4, rescale="product", features=((3, _amplifies),)),
+    "DIV":                     OpSpec(2, 1, 2, most_dimensions=5, features=((2, _deep_broadcast),)),
+    "SQUARED_DIFFERENCE":      OpSpec(2, 0, 0),
+    "MINIMUM":                 _moves(2, 1, 4, most_dimensions=5, features=((3, _deep_broadcast),)),
+    "MAXIMUM":                 _moves(2, 1, 4, most_dimensions=5, features=((3, _deep_broadcast),)),
+    "ABS":                     OpSpec(2, 0, 3),
+    "EXP":                     OpSpec(2, 0, 2, function=np.exp),
+    "LOG":                     OpSpec(2, 0, 2),
+    "SQRT":                    OpSpec(2, 0, 2),
+    "RSQRT":                   OpSpec(2, 0, 3),
+    "SIN":                     OpSpec(1, 0, 1),
+    "COS":                     OpSpec(1, 0, 1),
+
+    "RELU":                    OpSpec(2, 2, 3, function=_clip(0, np.inf)),
+    "RELU6":                   OpSpec(2, 1, 3, function=_clip(0, 6)),
+    "RELU_N1_TO_1":            OpSpec(1, 1, 1, function=_clip(-1, 1)),
+    "RELU_0_TO_1":             OpSpec(1, 1, 1, function=_clip(0, 1)),
+    "LEAKY_RELU":              OpSpec(1, 1, 2),
+    "PRELU":                   OpSpec(1, 1, 1, most_dimensions=4),
+    "ELU":                     OpSpec(1, 0, 1, function=lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)))),
+    "GELU":                    OpSpec(2, 2, 2, function=_gelu),
+    "HARD_SWISH":              OpSpec(1, 1, 1, function=_hard_swish),
+    "LOGISTIC":                OpSpec(2, 1, 3, fixed=_PROBABILITY, function=_logistic),
+    "TANH":                    OpSpec(2, 1, 3, fixed=_SIGNED_UNIT, function=np.tanh),
+    "SOFTMAX":                 OpSpec(2, 1, 3, fixed=_PROBABILITY),
+    "LOG_SOFTMAX":             OpSpec(2, 1, 0, fixed=_LOG_PROBABILITY),
+    "L2_NORMALIZATION":        OpSpec(2, 1, 0, fixed=_SIGNED_UNIT, most_dimensions=4),
+
+    "MAX_POOL_2D":             _moves(2, 1, 3),
+    "AVERAGE_POOL_2D":         OpSpec(2, 1, 3, scale="averages"),
+    "MEAN":                    OpSpec(2, 1, 3, rescale="sum"),
+    "SUM":                     OpSpec(2, 1, 2, rescale="sum"),
+    "REDUCE_PROD":             OpSpec(2, 0, 2),
+    "REDUCE_MAX":              _moves(2, 1, 3),
+    "REDUCE_MIN":              _moves(2, 1, 3),
+    "ARG_MAX":                 OpSpec(2, 1, 2),
+    "ARG_MIN":                 OpSpec(2, 1, 2),
+    "TOPK_V2":                 _moves(2, 1, 3),
+
+    "CONCATENATION":           _moves(2, 1, 3),
+    "SPLIT":                   _moves(2, 1, 4),
+    "SPLIT_V":                 _moves(2, 1, 2),
+    "PACK":                    _moves(2, 1, 3),
+    "UNPACK":                  _moves(2, 2, 4),
+    "SLICE":                   _moves(2, 1, 4, most_dimensions=5, features=((5, _deeper_than(4)),)),
+    "STRIDED_SLICE":           _moves(2, 1, 2, most_dimensions=5, features=(
+                                   (4, _deeper_than(4)), (6, _sets("ellipsisMask", "newAxisMask")),
+                                   (8, _sets("offset")))),
+    "GATHER":                  _moves(2, 1, 4, features=((5, _sets("batchDims")),)),
+    "GATHER_ND":               _moves(1, 1, 3),
+    "EMBEDDING_LOOKUP":        _moves(3, 1, 3, symmetric_constants=True),
+    "DYNAMIC_UPDATE_SLICE":    _moves(1, 1, 4, features=((2, lambda op: op.input(2).dtype == "int64"),)),
+    "TILE":                    _moves(3, 1, 3),
+    "BROADCAST_TO":            _moves(3, 2, 3),
+    "FILL":                    _moves(3, 3, 3),
+    "REVERSE_V2":              _moves(3, 1, 1),
+    "REVERSE_SEQUENCE":        _moves(1, 1, 1),
+    "MATRIX_DIAG":             _moves(0, 0, 0),
+    "MATRIX_SET_DIAG":         _moves(1, 1, 1),
+    "PAD":                     _moves(2, 1, 3, most_dimensions=5, features=((4, _deeper_than(4)),)),
+    "PADV2":                   _moves(2, 1, 3, most_dimensions=5, features=((4, _deeper_than(4)),)),
+    "MIRROR_PAD":              _moves(2, 1, 3),
+    "RESHAPE":                 _moves(1, 1, 1, most_dimensions=8),
+    "SQUEEZE":                 _moves(1, 1, 1, most_dimensions=8),
+    "EXPAND_DIMS":             _moves(1, 1, 1, most_dimensions=8),
+    "TRANSPOSE":               _moves(2, 1, 5, features=((4, _deeper_than(4)), (6, _deeper_than(5)))),
+    "SHAPE":                   _moves(1, 1, 1, most_dimensions=8),
+    "RANK":                    _moves(1, 1, 1, most_dimensions=8),
+    "SPACE_TO_DEPTH":          _moves(2, 1, 2),
+    "DEPTH_TO_SPACE":          _moves(2, 1, 2),
+    "SPACE_TO_BATCH_ND":       _moves(2, 1, 4, features=_not_4d),
+    "BATCH_TO_SPACE_ND":       _moves(2, 1, 4, features=_not_4d),
+    "RESIZE_NEAREST_NEIGHBOR": _moves(2, 1, 4, features=((3, _sets("halfPixelCenters", "alignCorners")),)),
+    "RESIZE_BILINEAR":         OpSpec(2, 1, 4, scale="averages", features=((3, _sets("halfPixelCenters")),)),
+
+    "EQUAL":                   _compares(2, 1, 5),
+    "NOT_EQUAL":               _compares(2, 1, 4),
+    "GREATER":                 _compares(2, 1, 3),
+    "GREATER_EQUAL":           _compares(2, 1, 3),
+    "LESS":                    _compares(2, 1, 3),
+    "LESS_EQUAL":              _compares(2, 1, 3),
+    "SELECT":                  _moves(2, 1, 2, most_dimensions=5, features=((3, _deeper_than(4)),)),
+    "SELECT_V2":               _moves(1, 1, 1, most_dimensions=5),
+
+    "WHILE":                   _carries,
+    "IF":                      _carries,
+    "READ_VARIABLE":           _carries,
+    "ASSIGN_VARIABLE":         _carries,
+}
+# fmt: on
+
+_NO_KERNEL = OpSpec()
+
+
+def spec_of(op: Op) -> OpSpec:
+    return OPS.get(op.kind, _NO_KERNEL)
+
+
+def moves_values(op: Op) -> bool:
+    return spec_of(op).scale == "moves"
+
+
+def weighted_slots(op: Op) -> Weighted | None:
+    """The slots of a conv or Dense whose weights and bias are float constants."""
+    slots = spec_of(op).weighted
+    if slots is None:
+        return None
+    stored = [op.input(slots.weights), op.optional_input(slots.bias)]
+    return slots if all(t is None or (t.is_constant and t.is_float) for t in stored) else None
+
+
+def float_inputs(op: Op) -> list[tuple[int, Tensor]]:
+    return [(slot, tensor) for slot, tensor in enumerate(op.inputs) if tensor and tensor.is_float]
+
+
+def touches_float(op: Op) -> bool:
+    return any(tensor.is_float for tensor in op.operands + op.outputs)
+
+
+def multiply_adds(op: Op) -> int:
+    """The work of one run, counting an element of any other op as one."""
+    made = sum(tensor.size for tensor in op.outputs)
+    if slots := spec_of(op).weighted:
+        weights = op.input(slots.weights)
+        return made * weights.size // max(weights.shape[slots.axis], 1)
+    return made * op.input(0).shape[-1] if op.kind == "BATCH_MATMUL" else made

@@ -1,0 +1,240 @@
+"""The options of `quantize`, checked before any work is done."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tfq_post.affine import Range
+from tfq_post.errors import QuantizationError, suggest
+
+INTEGER_SCHEMES = ("int8", "uint8", "int16")
+SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight_only", "float16", "subchannel", "blockwise")
+CHOICES: dict[str, tuple] = {
+    "scheme": SCHEMES,
+    "weight_bits": (8, 4),
+    "io": ("float", *INTEGER_SCHEMES),
+    "target": ("litert", "tflm", "ethos-u", "edgetpu"),
+    "estimator": ("minmax", "percentile", "mse"),
+    "concat": ("auto", "share", "rescale"),
+}
+PRECISIONS = ("float", "int16", "int8", "int4")
+CUSTOM_OP_FORMS = ("integer", "float_output")
+
+
+@dataclass(frozen=True)
+class Options:
+    """See docs/reference.md. `None` stands for a default that depends on the other options."""
+
+    scheme: str = "int8"
+    weight_bits: int | None = None
+    block_size: int = 32
+    io: str | None = None
+    tune: bool = True
+    estimator: str | None = None
+    samples: int = 256
+    validation_data: Any = None
+    validation_samples: int = 1000
+    statistics: Any = None
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    default_range: Any = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    concat: str = "auto"
+    custom_ops: Mapping[str, str] = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
+    dynamic_batch: bool = False
+    unroll: int = 16
+    max_drop: float | None = None
+    min_sqnr: float | None = None
+    max_weight_bytes: int | None = None
+    metric: str | Callable | None = None
+    sensitivity: bool | None = None
+    target: str = "litert"
+    integer_only: bool = False
+    per_tensor_dense: bool = False
+    max_op_version: Any = None
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    safe_mode: bool = True
+    verbose: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether activations are quantized, and so need ranges."""
+        return self.scheme in INTEGER_SCHEMES
+
+    @property
+    def bits(self) -> int:
+        return self.weight_bits or (4 if self.scheme == "blockwise" else 8)
+
+    @property
+    def io_type(self) -> str:
+        return self.io or (self.scheme if self.is_integer else "float")
+
+    @property
+    def has_accuracy_budget(self) -> bool:
+        return self.max_drop is not None or self.min_sqnr is not None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.has_accuracy_budget or self.max_weight_bytes is not None
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    known = [option.name for option in fields(Options)]
+    checked = {}
+    for name, value in given.items():
+        if name not in known:
+            raise QuantizationError(f"There is no option {name!r}. {suggest(name, known)}")
+        if value is not None:
+            checked[name] = (
+                _choice(name, value, CHOICES[name]) if name in CHOICES else _CHECKS[name](name, value)
+            )
+    options = Options(**checked)
+    _check_combination(options)
+    return options
+
+
+def _refuse(name: str, value: Any, expected: str) -> QuantizationError:
+    return QuantizationError(f"{name} must be {expected}, not {value!r}.")
+
+
+def _choice(name: str, value: Any, valid: tuple) -> Any:
+    if not isinstance(value, str | numbers.Integral) or value not in valid:
+        raise _refuse(name, value, "one of " + ", ".join(map(repr, valid)))
+    return valid[valid.index(value)]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not any(
+        value is truth or getattr(value, "ndim", 0) == 0 and value == truth for truth in (True, False)
+    ):
+        raise _refuse(name, value, "True or False")
+    return bool(value)
+
+
+def _whole(least: int) -> Callable[[str, Any], int]:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise _refuse(name, value, f"a whole number of at least {least}")
+        return int(value)
+
+    return check
+
+
+def _number(least: float) -> Callable[[str, Any], float]:
+    def check(name: str, value: Any) -> float:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, numbers.Real)
+            or not least <= float(value) < math.inf
+        ):
+            raise _refuse(name, value, f"a finite number of at least {least:g}")
+        return float(value)
+
+    return check
+
+
+def _range(name: str, value: Any) -> Range:
+    try:
+        low, high = map(float, () if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -1e30 < low < high < 1e30:
+        raise _refuse(name, value, "a pair (low, high) of finite numbers with low < high")
+    return Range(low, high)
+
+
+def _named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], dict]:
+    def check_all(name: str, value: Any) -> dict:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise _refuse(name, value, "a dict with names as its keys")
+        return {key: check(f"{name}[{key!r}]", item) for key, item in value.items()}
+
+    return check_all
+
+
+def _default_range(name: str, value: Any) -> dict[str, Range]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(INTEGER_SCHEMES, _range(name, value))
+    # np.int8, np.dtype("int8") and tf.int8 all spell their name.
+    types = {key: getattr(key, "__name__", getattr(key, "name", key)) for key in value}
+    return {
+        _choice(f"Each key of {name}", types[key], INTEGER_SCHEMES): _range(f"{name}[{key!r}]", item)
+        for key, item in value.items()
+    }
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _refuse(name, value, "a name")
+    return value
+
+
+def _metric(name: str, value: Any) -> Any:
+    if not callable(value) and not (isinstance(value, str) and value in ("accuracy", "mae", "mse")):
+        raise _refuse(name, value, "'accuracy', 'mae', 'mse' or a function of (y_true, y_pred)")
+    return value
+
+
+def _version_cap(name: str, value: Any) -> Any:
+    return _named(_whole(1))(name, value) if isinstance(value, Mapping) else _whole(1)(name, value)
+
+
+def _anything(name: str, value: Any) -> Any:
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("tune", "dynamic_batch", "sensitivity", "integer_only", "per_tensor_dense"), _flag),
+    **dict.fromkeys(("samples", "validation_samples", "max_weight_bytes"), _whole(1)),
+    **dict.fromkeys(("validation_data", "statistics"), _anything),
+    "safe_mode": _flag,
+    "verbose": lambda name, value: bool(value),
+    "block_size": _whole(2),
+    "unroll": _whole(0),
+    "ranges": _named(_range),
+    "default_range": _default_range,
+    "overrides": _named(lambda name, value: _choice(name, value, PRECISIONS)),
+    "custom_ops": _named(lambda name, value: _choice(name, value, CUSTOM_OP_FORMS)),
+    "state": _named(_text),
+    "custom_objects": _named(_anything),
+    "max_drop": _number(0),
+    "min_sqnr": _number(-150),
+    "metric": _metric,
+    "max_op_version": _version_cap,
+}
+
+
+def _check_combination(options: Options) -> None:
+    scheme = options.scheme
+    four_bit = options.bits == 4 or "int4" in options.overrides.values() or options.max_weight_bytes
+    keeps_floats = f"scheme={scheme!r} keeps activations in float, so"
+    conflicts = [
+        (scheme in ("uint8", "float16") and four_bit, f"scheme={scheme!r} has no 4-bit weights. Use 'int8'."),
+        (
+            scheme == "blockwise" and options.bits == 8,
+            "The blockwise kernel takes only 4-bit weights. For 8 bits use scheme='subchannel'.",
+        ),
+        (
+            scheme == "blockwise" and options.block_size % 32,
+            "The blockwise kernel needs a block_size that is a multiple of 32: others run about 50 times "
+            "slower, or not at all. scheme='subchannel' takes any size.",
+        ),
+        (not options.is_integer and options.io_type != "float", f"{keeps_floats} io can only be 'float'."),
+        (not options.is_integer and options.integer_only, f"{keeps_floats} it cannot be integer_only."),
+        (not options.is_integer and options.ranges, f"{keeps_floats} ranges would have no effect."),
+        (
+            not options.is_integer and "int16" in options.overrides.values(),
+            f"{keeps_floats} no layer can be 'int16'. Use 'float', 'int8' or 'int4'.",
+        ),
+        (
+            options.max_weight_bytes and options.has_accuracy_budget,
+            "Give either max_weight_bytes or an accuracy budget (max_drop, min_sqnr), not both.",
+        ),
+    ]
+    for applies, message in conflicts:
+        if applies:
+            raise QuantizationError(message)

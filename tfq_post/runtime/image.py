@@ -1,0 +1,40 @@
+"""A model's bytes in the form that costs the least memory to load."""
+
+import tempfile
+import weakref
+from pathlib import Path
+
+from tfq_post.errors import QuantizationError
+from tfq_post.graph.mapping import release_pages
+from tfq_post.graph.model import Model
+from tfq_post.graph.write import write_chunks
+from tfq_post.runtime.session import Session
+from tfq_post.runtime.workers import cores
+
+# Above this, weights are mapped from a scratch file, and not packed a second time by XNNPACK.
+LARGE_MODEL = 200 << 20
+
+
+class Image:
+    def __init__(self, model: Model) -> None:
+        chunks = write_chunks(model)
+        self.source: bytes | Path
+        self.is_large = sum(map(len, chunks)) > LARGE_MODEL
+        if not self.is_large:
+            self.source = b"".join(chunks)
+            return
+        folder = tempfile.TemporaryDirectory(prefix="tfq_post-", ignore_cleanup_errors=True)
+        weakref.finalize(self, folder.cleanup)
+        self.source = Path(folder.name, "model.tflite")
+        try:
+            with self.source.open("wb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    release_pages()
+        except OSError as error:
+            raise QuantizationError(
+                f"Cannot write a scratch copy of the model: {error.strerror}. Set TMPDIR to a folder with room."
+            ) from error
+
+    def session(self, kernels: str = "xnnpack") -> Session:
+        return Session(self.source, "builtin", cores()) if self.is_large else Session(self.source, kernels)

@@ -1,0 +1,46 @@
+"""Small questions that only the interpreter can answer about a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfq_post.graph.model import Graph, Model, Op, Tensor
+from tfq_post.graph.slices import called_graphs, slice_model
+from tfq_post.graph.write import write_model
+from tfq_post.runtime.image import Image
+from tfq_post.runtime.quiet import captured_native_output
+from tfq_post.runtime.session import RunError, Session
+
+
+def evaluate(op: Op) -> list[np.ndarray] | None:
+    """The results of an op whose inputs are all constants, or None if it does not run."""
+    try:
+        return Session(write_model(slice_model([op], op.outputs)), "builtin").run([])
+    except RunError:
+        return None
+
+
+def is_registered(custom: Op) -> bool:
+    """Whether the interpreter has a kernel for a custom op."""
+    try:
+        with captured_native_output():
+            Session(write_model(slice_model([custom], custom.outputs)), "builtin").allocate()
+    except RunError as error:
+        return not any(sign in str(error) for sign in ("unresolved custom op", "Select TensorFlow op"))
+    return True
+
+
+def true_shapes(graph: Graph, inputs: Sequence[np.ndarray] | None) -> dict[Tensor, tuple[int, ...]]:
+    """Each tensor's shape as the kernels work it out. Some need the graph to run, on `inputs`."""
+    model = Model([graph, *called_graphs(graph.ops)])
+    session = Image(model).session("builtin")
+    if inputs is None:
+        session.allocate()
+    else:
+        session.invoke(inputs)
+    tensors = graph.tensors()
+    details = session.interpreter.get_tensor_details()
+    shapes = {tensors[d["index"]]: tuple(d["shape"].tolist()) for d in details if d["index"] < len(tensors)}
+    return {tensor: shape for tensor, shape in shapes.items() if not tensor.is_constant}

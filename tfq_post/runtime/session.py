@@ -1,0 +1,112 @@
+"""One graph of a written model, loaded in the LiteRT interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from tfq_post.errors import QuantizationError, brief
+from tfq_post.runtime.quiet import captured_native_output
+
+KERNELS = {
+    "xnnpack": OpResolverType.AUTO,
+    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    "reference": OpResolverType.BUILTIN_REF,
+}
+
+
+class RunError(QuantizationError):
+    """The interpreter refused a model or failed while running it."""
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"The interpreter cannot run the model: {brief(error)}") from error
+
+
+class Session:
+    """Runs the first graph on arrays in the graph's own types. Not for use by two threads at once."""
+
+    def __init__(self, source: bytes | Path, kernels: str = "xnnpack", threads: int = 1) -> None:
+        where = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
+        with _explained():
+            self.interpreter = Interpreter(
+                **where, experimental_op_resolver_type=KERNELS[kernels], num_threads=threads
+            )
+            inputs = self.interpreter.get_input_details()
+        self.inputs = [detail["index"] for detail in inputs]
+        self.shapes = [tuple(detail["shape"].tolist()) for detail in inputs]
+        self.outputs: list[int] = []
+        self.allocated = False
+
+    def allocate(self) -> None:
+        with _explained(), captured_native_output():
+            self.interpreter.allocate_tensors()
+            self.outputs = [detail["index"] for detail in self.interpreter.get_output_details()]
+        self.allocated = True
+
+    def reset(self) -> None:
+        """Zero the state of fused recurrent ops."""
+        if self.allocated:
+            self.interpreter.reset_all_variables()
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self.invoke(inputs)
+        return [self.output(position) for position in range(len(self.outputs))]
+
+    def invoke(self, inputs: Sequence[np.ndarray]) -> None:
+        shapes = [value.shape for value in inputs]
+        if shapes != self.shapes or not self.allocated:
+            for index, shape, previous in zip(self.inputs, shapes, self.shapes):
+                if shape != previous:
+                    self.interpreter.resize_tensor_input(index, shape)
+            self.shapes, self.allocated = shapes, False
+            self.allocate()
+        with _explained():
+            for index, value in zip(self.inputs, inputs):
+                if value.size:
+                    self.interpreter.set_tensor(index, value)
+            self.interpreter.invoke()
+
+    def output(self, position: int, view: bool = False) -> np.ndarray:
+        """An output of the last run. A view must be dropped before the next."""
+        index = self.outputs[position]
+        try:
+            return (
+                self.interpreter.tensor(index)() if view else np.asarray(self.interpreter.get_tensor(index))
+            )
+        except ValueError as error:
+            # An empty tensor has no memory to read.
+            detail = self.interpreter.get_output_details()[position]
+            if 0 in detail["shape"]:
+                return np.empty(detail["shape"], detail["dtype"])
+            raise RunError(f"The interpreter gave no value for {detail['name']!r}: {brief(error)}") from error
+
+
+class SignatureSession(Session):
+    """Runs any other graph, which the interpreter offers only through its signature."""
+
+    def __init__(
+        self,
+        source: bytes | Path,
+        kernels: str,
+        threads: int,
+        key: str,
+        inputs: list[str],
+        outputs: list[str],
+    ) -> None:
+        super().__init__(source, kernels, threads)
+        self.allocate()
+        self.key, self.input_names, self.output_names = key, inputs, outputs
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with _explained():
+            named = self.interpreter.get_signature_runner(self.key)(**dict(zip(self.input_names, inputs)))
+        return [named[name] for name in self.output_names]
