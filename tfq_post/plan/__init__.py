@@ -1,0 +1,1 @@
+"""Decisions: the precision and parameters of everything. Nothing here edits a graph."""

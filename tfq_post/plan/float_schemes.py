@@ -1,0 +1,90 @@
+"""Compressing weights under float activations: dynamic, weight-only, float16, subchannel and blockwise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfq_post.graph.mapping import release_pages
+from tfq_post.graph.model import Op, Use
+from tfq_post.ops.table import FUSED_LSTM, float_inputs, spec_of, weighted_slots
+from tfq_post.ops.targets import Target
+from tfq_post.ops.versions import MIXED_KERNELS, kernel_version
+from tfq_post.options import Options
+from tfq_post.plan.lstm import lstm_constants, lstm_refusal
+from tfq_post.plan.plan import Choice, StoredConstant, WeightFormat
+from tfq_post.plan.precision import OVERRIDDEN
+from tfq_post.plan.weights import weight_params
+
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+# Below this many values, the scales and the extra op outweigh what an operand saves.
+_WORTH_COMPRESSING = 64
+_TABLES = {"GATHER": 0, "EMBEDDING_LOOKUP": 1, "BATCH_MATMUL": 1}
+
+
+def float_op_constants(
+    op: Op, choice: Choice, options: Options, target: Target, known: dict[tuple, StoredConstant]
+) -> tuple[dict[Use, StoredConstant], str]:
+    """One op's compressed constants, and a remark if they are not what the scheme promises."""
+    if choice.weight_bits == 32 or op.kind in ("CUSTOM", "FAKE_QUANT") or spec_of(op).scale == "carries":
+        return {}, ""
+    if choice.weight_bits == 16:
+        return _halved(op)
+    if op.kind == FUSED_LSTM:
+        refusal = lstm_refusal(op)
+        return ({}, refusal) if refusal else (lstm_constants(op, None), "")
+    slot = slots.weights if (slots := weighted_slots(op)) else _TABLES.get(op.kind)
+    weights = op.optional_input(slot)
+    if (
+        slot is None
+        or not weights
+        or not weights.is_float
+        or not weights.is_constant
+        or len(weights.shape) < 2
+    ):
+        return {}, ""
+    if not slots and weights.size < _WORTH_COMPRESSING:
+        return {}, ""
+    form, remark = _format(op, slot, choice, options, target)
+    if (id(weights.data), form) not in known:
+        known[id(weights.data), form] = StoredConstant(weight_params(weights, form), weights.values, form)
+        release_pages()
+    return {Use(op, slot): known[id(weights.data), form]}, remark
+
+
+def _halved(op: Op) -> tuple[dict[Use, StoredConstant], str]:
+    constants, remark = {}, ""
+    for slot, tensor in float_inputs(op):
+        if tensor.is_constant and tensor.size >= _WORTH_COMPRESSING:
+            peak = max(-float(tensor.values.min()), float(tensor.values.max()))
+            # Far below its normal numbers, float16 has few digits left.
+            if peak <= _FLOAT16_MAX and not 0 < peak < 2.0**-14:
+                form = WeightFormat("float16", delivery="expanded")
+                constants[Use(op, slot)] = StoredConstant(None, tensor.values, form)
+            else:
+                remark = "a constant lies outside the range of float16, and stays float32"
+    return constants, remark
+
+
+def _format(op: Op, slot: int, choice: Choice, options: Options, target: Target) -> tuple[WeightFormat, str]:
+    shape, scheme, dense = op.input(slot).shape, options.scheme, op.kind == "FULLY_CONNECTED"
+    blocked = scheme in ("subchannel", "blockwise")
+    stays_wide = op.kind == "DEPTHWISE_CONV_2D" or (blocked and not dense)
+    dtype = "int8" if stays_wide and choice.reason != OVERRIDDEN else f"int{choice.weight_bits}"
+    remark = ""
+    if dense and scheme == "subchannel":
+        return WeightFormat(dtype, block=min(options.block_size, shape[1]), delivery="subchannel"), ""
+    if dense and scheme == "blockwise" and dtype == "int4":
+        if shape[1] % options.block_size == 0:
+            return WeightFormat(dtype, block=options.block_size), ""
+        dtype = "int8"
+        remark = f"block_size={options.block_size} does not divide its {shape[1]} inputs, so it is per-channel int8"
+    slots = spec_of(op).weighted
+    axis = slots.axis if slots else len(shape) - 1 - op.option("adjY") if op.kind == "BATCH_MATMUL" else 0
+    per_tensor = shape[axis] == 1 or (dense and int(dtype[3]) in target.per_tensor_dense)
+    # The hybrid depthwise kernel gives wrong numbers for per-tensor weights.
+    hybrid = slots and (op.kind, "float32", dtype) in MIXED_KERNELS and (dense or not per_tensor)
+    hybrid = hybrid and not target.over_cap(op.kind, kernel_version(op, "float32", dtype, not per_tensor))
+    direct = hybrid and scheme in ("dynamic", "blockwise")
+    return WeightFormat(
+        dtype, None if per_tensor else axis, delivery="direct" if direct else "expanded"
+    ), remark

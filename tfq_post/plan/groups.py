@@ -1,0 +1,58 @@
+"""Sets of tensors that share one scale and zero point, kept as a union-find."""
+
+from __future__ import annotations
+
+import math
+
+from tfq_post.affine import Params, Range, params_for_range
+from tfq_post.graph.model import Tensor
+
+# A tensor that was all zero in calibration. Small, so that it never forces a coarse scale on its readers.
+_DEAD_STEP = 1e-6
+
+
+class Group:
+    def __init__(self, dtype: str, fixed: Params | None = None) -> None:
+        self.dtype = dtype
+        self.fixed = fixed
+        self.extent: Range | None = fixed.range if fixed else None
+        self.finest = fixed.range.span if fixed else math.inf  # the narrowest span among those merged
+        self.members: list[Tensor] = []
+        self.unranged: list[Tensor] = []  # members that needed a range and had none
+        self.averaged = False  # clamping a member would then change more than the extremes
+        self.least_step = 0.0
+        self._parent: Group | None = None
+
+    @property
+    def root(self) -> Group:
+        root = self
+        while root._parent:
+            root = root._parent
+        if root is not self:
+            self._parent = root
+        return root
+
+    def cover(self, extent: Range | None) -> None:
+        if extent and not self.fixed:
+            self.extent = Range.union([extent, self.extent or extent])
+
+    def absorb(self, other: Group) -> None:
+        """Merge two roots; the larger stays one."""
+        kept, merged = (self, other) if len(self.members) >= len(other.members) else (other, self)
+        if kept is merged:
+            return
+        if merged.fixed:
+            kept.fixed, kept.extent = merged.fixed, merged.extent
+        kept.cover(merged.extent)
+        kept.finest = min(kept.finest, merged.finest)
+        kept.members += merged.members
+        kept.unranged += merged.unranged
+        kept.averaged |= merged.averaged
+        merged._parent = kept
+
+    def params(self) -> Params:
+        root = self.root
+        if root.fixed:
+            return root.fixed
+        extent = root.extent or Range(0.0, 0.0)
+        return params_for_range(extent, root.dtype, max(root.least_step, 0 if extent.span else _DEAD_STEP))

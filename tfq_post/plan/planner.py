@@ -1,0 +1,139 @@
+"""From a float model and its ranges to a complete plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tfq_post.affine import Params, Range, params_for_range, symmetric_params, with_room_for_bias
+from tfq_post.errors import QuantizationError
+from tfq_post.graph.mapping import release_pages
+from tfq_post.graph.model import Model, Op, Use
+from tfq_post.ops.table import FUSED_LSTM, float_inputs, spec_of, weighted_slots
+from tfq_post.ops.targets import Target
+from tfq_post.options import Options
+from tfq_post.plan.float_schemes import float_op_constants
+from tfq_post.plan.groups import Group
+from tfq_post.plan.lstm import lstm_constants
+from tfq_post.plan.plan import Choice, Plan, StoredConstant, WeightFormat
+from tfq_post.plan.precision import check_integer_only, choose_precision
+from tfq_post.plan.ranges import Ranges
+from tfq_post.plan.ties import Ties, operand_of
+from tfq_post.plan.weights import bias_of, integer_format, layer_constants, weight_params
+
+# XNNPACK refuses a whole model for one rescale factor of 256. Half of that leaves tuning some room.
+LARGEST_RESCALE = 128.0
+
+
+@dataclass
+class Planner:
+    options: Options
+    target: Target
+    unmeasured: dict[Op, str] = field(default_factory=dict)
+
+    def choose(self, model: Model, ranges: Ranges) -> dict[Op, Choice]:
+        choices = choose_precision(model, ranges, self.options, self.target, self.unmeasured)
+        check_integer_only(choices, self.target)
+        return choices
+
+    def plan(self, model: Model, ranges: Ranges, choices: Mapping[Op, Choice] | None = None) -> Plan:
+        plan = Plan(dict(self.choose(model, ranges) if choices is None else choices))
+        if not self.options.is_integer:
+            known: dict[tuple, StoredConstant] = {}
+            for op, choice in list(plan.choices.items()):
+                constants, remark = float_op_constants(op, choice, self.options, self.target, known)
+                plan.constants |= constants
+                plan.choices[op] = choice._replace(reason=remark or choice.reason)
+            return plan
+        ties = Ties(model, plan.choices, ranges, self.options)
+        _check_ranges(ties)
+        weights: dict[tuple[int, WeightFormat], Params] = {}
+        integer_ops = [op for op in model.ops() if op in plan.choices and plan.choices[op].is_integer]
+        # A coarser output can force one further on, and ties can carry that backwards.
+        for _ in range(8):
+            coarsened = False
+            for op in integer_ops:
+                plan.constants |= self._constants(op, plan.choices[op], ties, weights)
+                coarsened |= _bound_rescale(op, plan, ties)
+            if not coarsened:
+                break
+        plan.stored = {tensor: group.params() for tensor, group in ties.written.items()}
+        for use, group in ties.wanted.items():
+            if not (tensor := operand_of(use)).is_constant:
+                plan.wanted[use] = group.params() if group else None
+            elif group:
+                plan.constants[use] = StoredConstant(group.params(), tensor.values)
+        plan.clashes = ties.clashes
+        return plan
+
+    def _constants(self, op: Op, choice: Choice, ties: Ties, known: dict) -> dict[Use, StoredConstant]:
+        """The constants of an op that need not share parameters with anything."""
+        constants = {}
+        slots = weighted_slots(op)
+        own = (slots.weights, slots.bias) if slots else range(1, 24) if op.kind == FUSED_LSTM else ()
+        for slot, tensor in float_inputs(op):
+            if tensor.is_constant and slot not in own and Use(op, slot) not in ties.wanted:
+                if not np.isfinite(tensor.values).all():
+                    raise QuantizationError(
+                        f"A constant of layer {op.layer!r} ({op.label}) contains NaN or inf."
+                    )
+                symmetric = spec_of(op).symmetric_constants and choice.activations == "int8"
+                params = params_for_range(Range.of(tensor.values), choice.activations)
+                params = symmetric_params(tensor.values, "int8") if symmetric else params
+                constants[Use(op, slot)] = StoredConstant(params, tensor.values)
+        if op.kind == FUSED_LSTM:
+            return constants | lstm_constants(op, _params_at(Use(op, 0), constants, ties))
+        if slots:
+            form, weights = integer_format(op, slots, choice, self.target), op.input(slots.weights)
+            if (id(weights.data), form) not in known:
+                known[id(weights.data), form] = weight_params(weights, form)
+                release_pages()
+            inputs, bias = _params_at(Use(op, slots.input), constants, ties), bias_of(op, slots)
+            params = with_room_for_bias(known[id(weights.data), form], bias, inputs)
+            constants |= layer_constants(
+                op, slots, StoredConstant(params, weights.values, form), bias, inputs
+            )
+        return constants
+
+
+def _params_at(use: Use, constants: Mapping[Use, StoredConstant], ties: Ties) -> Params:
+    group = ties.wanted.get(use)
+    params = group.params() if group else constants[use].params
+    assert params is not None
+    return params
+
+
+def _bound_rescale(op: Op, plan: Plan, ties: Ties) -> bool:
+    """Coarsen an output that is far finer than its inputs can resolve. Returns whether it did."""
+    spec = spec_of(op)
+    if not spec.weighted and not spec.rescale:
+        return False
+    slots = (
+        (spec.weighted.input, spec.weighted.weights) if spec.weighted else [s for s, _ in float_inputs(op)]
+    )
+    steps = [_params_at(Use(op, slot), plan.constants, ties).step for slot in slots]
+    least = (max(steps) if spec.rescale == "sum" else steps[0] * steps[1]) / LARGEST_RESCALE
+    group = ties.written[op.output].root
+    if group.params().step >= least * (0.51 if group.fixed else 0.999):
+        return False
+    if group.fixed:
+        # Its readers keep the pinned parameters, through a conversion.
+        extent, group = group.extent, Group(group.dtype)
+        group.cover(extent)
+        ties.written[op.output] = group
+    group.least_step = least
+    return True
+
+
+def _check_ranges(ties: Ties) -> None:
+    for group in (*ties.written.values(), *ties.wanted.values()):
+        if group and group.root.unranged and not group.root.fixed:
+            tensor = group.root.unranged[0]
+            producer = ties.producers.get(tensor)
+            layer = f" (from layer {producer.layer!r})" if producer and producer.layer != tensor.name else ""
+            raise QuantizationError(
+                f"Tensor {tensor.name!r}{layer} needs a range to become {group.dtype}, and has none. Give "
+                f"calibration data that reaches it, pin it with `ranges`, or set a default_range for {group.dtype}."
+            )

@@ -1,0 +1,120 @@
+"""Which type each op runs in, with the reason for every exception."""
+
+from __future__ import annotations
+
+from tfq_post.errors import QuantizationError, suggest
+from tfq_post.graph.model import Model, Op
+from tfq_post.ops.table import float_inputs, moves_values, spec_of, touches_float
+from tfq_post.ops.targets import Target
+from tfq_post.options import Options
+from tfq_post.plan.hazards import clashing_outputs, delicate_ops, hazard, index_carriers
+from tfq_post.plan.names import resolve_overrides
+from tfq_post.plan.plan import Choice
+from tfq_post.plan.ranges import Ranges, learned_grid
+
+OVERRIDDEN = "set by overrides"
+
+
+def choose_precision(
+    model: Model, ranges: Ranges, options: Options, target: Target, unmeasured: dict[Op, str]
+) -> dict[Op, Choice]:
+    """`unmeasured` holds the ops that calibration could not reach, each with the reason."""
+    _check_custom_ops(model, options)
+    asked = resolve_overrides(model, options.overrides)
+    ops = [op for op in model.ops() if touches_float(op)]
+    if not options.is_integer:
+        return {op: _float_choice(asked.get(op), options) for op in ops}
+    kept_float = unmeasured | index_carriers(model)
+    if options.io_type == "float" and not target.integer_only:
+        kept_float |= clashing_outputs(model, ranges)
+    wider = delicate_ops(model, ranges, target) if options.scheme == "int8" else {}
+    choices = {}
+    for op in ops:
+        if op.kind == "FAKE_QUANT":
+            # int16 is symmetric, so only an 8-bit type saturates where an 8-bit grid ends.
+            narrow = options.scheme == "int16" and learned_grid(op).steps < 256
+            choices[op] = Choice("int8" if narrow else options.scheme, 8)
+        elif op.kind == "CUSTOM":
+            declared = op.custom_code in options.custom_ops and asked.get(op) != "float"
+            undeclared = Choice("float", 32, "a custom op that custom_ops does not declare quantized")
+            choices[op] = Choice(options.scheme, 8) if declared else undeclared
+        elif op in kept_float:
+            choices[op] = Choice("float", 32, kept_float[op])
+        elif op in wider and op not in asked:
+            choices[op] = Choice("int16", 8, wider[op])
+        else:
+            choices[op] = _integer_choice(op, asked.get(op), ranges, options, target)
+    _follow_neighbours(model, choices, {*asked, *kept_float}, target)
+    return choices
+
+
+def _float_choice(asked: str | None, options: Options) -> Choice:
+    if asked:
+        return Choice("float", {"float": 32, "int8": 8, "int4": 4}[asked], OVERRIDDEN)
+    return Choice("float", 16 if options.scheme == "float16" else options.bits)
+
+
+def _integer_choice(op: Op, asked: str | None, ranges: Ranges, options: Options, target: Target) -> Choice:
+    if asked == "float":
+        return Choice("float", 32, OVERRIDDEN)
+    eight_bit = "uint8" if options.scheme == "uint8" else "int8"
+    dtype = {"int16": "int16", "int8": eight_bit}.get(asked or "", options.scheme)
+    bits = options.bits if asked is None else 4 if asked == "int4" else 8
+    refusal = target.refusal(op, dtype) or hazard(op, dtype, ranges)
+    if refusal is None:
+        return Choice(dtype, bits, OVERRIDDEN if asked else "")
+    # int8 holds exactly what uint8 does. In place of int16 it loses bits, so float comes first there.
+    stands_in = dtype == "uint8" or (dtype == "int16" and (target.integer_only or options.scheme != "int16"))
+    if stands_in and not (target.refusal(op, "int8") or hazard(op, "int8", ranges)):
+        return Choice("int8", bits, refusal)
+    return Choice("float", 32, refusal)
+
+
+def _follow_neighbours(model: Model, choices: dict[Op, Choice], settled: set[Op], target: Target) -> None:
+    """An op that only moves values takes the type of its neighbours where they agree, saving two conversions."""
+    producers, uses = model.producers(), model.uses()
+    for graph in model.graphs:
+        # A chain of such ops is settled as one.
+        chains: dict[Op, list[Op]] = {}
+        for op in graph.ops:
+            if moves_values(op) and op in choices and op not in settled and choices[op].is_integer:
+                chain = chains[op] = [op]
+                for _, tensor in float_inputs(op):
+                    other = chains.get(producers.get(tensor), chain)  # type: ignore[arg-type]
+                    if other is not chain:
+                        chain, other = sorted((chain, other), key=len, reverse=True)
+                        chain += other
+                        chains |= dict.fromkeys(other, chain)
+        for chain in {id(chain): chain for chain in chains.values()}.values():
+            inside = set(chain)
+            before = [producers.get(t) for op in chain for _, t in float_inputs(op) if not t.is_constant]
+            after = [use.user for op in chain for t in op.outputs if t.is_float for use in uses[t]]
+            around = [op for op in before + after if isinstance(op, Op) and op not in inside]
+            types = {choices[op].activations for op in around if spec_of(op).scale != "carries"}
+            if len(types) != 1 or choices[chain[0]].activations in types:
+                continue
+            dtype = types.pop()
+            if dtype == "float" or not any(target.refusal(op, dtype) for op in chain):
+                reason = f"it only moves values between {dtype} ops"
+                choices |= dict.fromkeys(chain, Choice(dtype, 32 if dtype == "float" else 8, reason))
+
+
+def _check_custom_ops(model: Model, options: Options) -> None:
+    present = [op.custom_code for op in model.ops() if op.kind == "CUSTOM"]
+    for name in options.custom_ops:
+        if name not in present:
+            near = suggest(name, present) if present else "It has no custom ops."
+            raise QuantizationError(f"custom_ops: the model has no op {name!r}. {near}")
+
+
+def check_integer_only(choices: dict[Op, Choice], target: Target) -> None:
+    stranded = [(op, choice) for op, choice in choices.items() if not choice.is_integer]
+    if not target.integer_only or not stranded:
+        return
+    causes = [pair for pair in stranded if not moves_values(pair[0])] or stranded
+    listed = "; ".join(f"layer {op.layer!r} ({op.label}): {choice.reason}" for op, choice in causes[:5])
+    allow = "drop integer_only" if target.name == "litert" else "use target='litert'"
+    raise QuantizationError(
+        f"The file for target={target.name!r} must be all integer, but this would stay float: {listed}. "
+        f"Replace the layer with one that has an integer kernel, move it out of the model, or {allow}."
+    )

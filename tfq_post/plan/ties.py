@@ -1,0 +1,267 @@
+"""Which activations share parameters, and where a conversion is better than sharing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tfq_post.affine import UNBOUNDED, Params, Range, params_for_range
+from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
+from tfq_post.ops.table import FUSED_LSTM, float_inputs, spec_of
+from tfq_post.options import Options
+from tfq_post.plan.groups import Group
+from tfq_post.plan.hazards import CLASH_RATIO
+from tfq_post.plan.lstm import CELL_STATE, OUTPUT_STATE, cell_params
+from tfq_post.plan.names import resolve_state
+from tfq_post.plan.plan import Choice, Clash
+from tfq_post.plan.ranges import Ranges, learned_grid
+
+# Beyond this ratio of spans, a requantize op is worth more than it costs.
+_FAR_APART = 4
+
+
+class Ties:
+    """Walks a model in running order, giving a group to each activation as written and as read."""
+
+    def __init__(self, model: Model, choices: Mapping[Op, Choice], ranges: Ranges, options: Options) -> None:
+        self.choices, self.ranges, self.options = choices, ranges, options
+        self.uses, self.producers = model.uses(), model.producers()
+        self.written: dict[Tensor, Group] = {}
+        self.wanted: dict[Use, Group | None] = {}
+        self.clashes: list[Clash] = []
+        self._readable: dict[tuple[Tensor, str], Group] = {}
+        self._variables: dict[tuple, Group | None] = {}
+        self._ports: dict[Use, Group | None] = {}
+        self._visited: set[Graph] = set()
+        self._variable_types = {
+            self._variable_name(op): self._type_of(op.input(1), op)
+            for op in model.ops()
+            if op.kind == "ASSIGN_VARIABLE" and op in choices and not op.input(1).is_constant
+        }
+        for entry in model.entries:
+            self._visit(entry.graph)
+        feedback = resolve_state(model, options.state)
+        for entry in model.entries:
+            self._settle_ports(entry.graph, feedback)
+        for graph in model.graphs:
+            self._visit(graph)
+
+    def _visit(self, graph: Graph) -> None:
+        if graph in self._visited:
+            return
+        self._visited.add(graph)
+        special = {
+            "WHILE": self._loop,
+            "IF": self._branch,
+            "READ_VARIABLE": self._variable,
+            "ASSIGN_VARIABLE": self._variable,
+            "FAKE_QUANT": self._fake_quant,
+        }
+        for op in graph.ops:
+            if op in self.choices and self.choices[op].is_integer:
+                special.get(op.kind, self._ordinary)(op, self.choices[op].activations)
+
+    def _ordinary(self, op: Op, dtype: str) -> None:
+        spec = spec_of(op)
+        outputs = [tensor for tensor in op.outputs if tensor.is_float]
+        if spec.shares_scale:
+            anchor = Group(dtype)
+            bounds = [self.ranges.measured.get(tensor) for tensor in outputs]
+            reach = Range.union(filter(None, bounds)) if bounds and all(bounds) else UNBOUNDED
+            self._tie(anchor, [Use(op, slot) for slot, _ in float_inputs(op)], reach)
+            anchor.root.averaged |= spec.scale == "averages"
+            if op.activation != "NONE" and len(outputs) == 1:
+                anchor.root.cover(self.ranges.measured.get(op.output))
+            for tensor in outputs:
+                self._write(tensor, anchor)
+            return
+        for slot, tensor in float_inputs(op):
+            if not tensor.is_constant and not tensor.is_variable:
+                self.wanted[Use(op, slot)] = self._read(tensor, dtype)
+        if self.options.custom_ops.get(op.custom_code) != "float_output":
+            fixed = spec.fixed_output(dtype)
+            for tensor in outputs:
+                self._write(tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype))
+        if op.kind == FUSED_LSTM:
+            cell = Group("int16", cell_params(self.ranges.known(op.input(CELL_STATE))))
+            for slot, group in ((OUTPUT_STATE, self.written[op.output]), (CELL_STATE, cell)):
+                self.written[op.input(slot)] = self.wanted[Use(op, slot)] = group
+
+    def _fake_quant(self, op: Op, dtype: str) -> None:
+        """The input is rounded to the learned step. A grid of few bits needs a second step, to clamp."""
+        grid, pinned = learned_grid(op), self.ranges.pinned.get(op.output)
+        rounding = params_for_range(pinned, dtype) if pinned else grid.rounding_params(dtype)
+        self.wanted[Use(op, 0)] = anchor = Group(dtype, rounding)
+        if not op.input(0).is_constant:
+            self._impose(anchor, self._read(op.input(0), dtype), None)
+        self._write(op.output, Group(dtype, rounding if pinned else grid.clamping_params(dtype)))
+
+    def _loop(self, op: Op, dtype: str) -> None:
+        condition, body = op.subgraphs["condSubgraphIndex"], op.subgraphs["bodySubgraphIndex"]
+        carried = {}
+        for slot, _ in float_inputs(op):
+            own = self._type_of(body.outputs[slot], op)
+            self.wanted[Use(body, slot)] = None
+            if own != "float":
+                carried[slot] = anchor = self._free(body.inputs[slot], own)
+                anchor.cover(self.ranges.measured.get(op.outputs[slot]))
+                anchor.averaged = True
+                self._tie(anchor, [Use(op, slot)])
+                for tensor in (condition.inputs[slot], body.inputs[slot]):
+                    self._write(tensor, anchor)
+        self._visit(condition)
+        self._visit(body)
+        for slot, anchor in carried.items():
+            self._tie(anchor, [Use(body, slot)])
+            self._write(op.outputs[slot], anchor)
+
+    def _branch(self, op: Op, dtype: str) -> None:
+        branches = list(op.subgraphs.values())
+        for slot, _ in float_inputs(op):
+            anchor = self._port([Use(branch, -slot) for branch in branches], dtype)
+            self._tie(anchor, [Use(op, slot)])
+            anchor.root.averaged = True
+            for branch in branches:
+                self._write(branch.inputs[slot - 1], anchor)
+        for branch in branches:
+            self._visit(branch)
+        for slot, tensor in enumerate(op.outputs):
+            if tensor.is_float:
+                returns = [Use(branch, slot) for branch in branches]
+                anchor = self._port(returns, dtype)
+                self._tie(anchor, returns)
+                anchor.root.averaged = True
+                self._write(tensor, anchor)
+
+    def _port(self, ports: list[Use], dtype: str) -> Group:
+        """One group for these ports of called graphs, whoever calls them. Inputs count down from -1."""
+        anchor = Group(dtype)
+        for port in ports:
+            anchor.root.absorb((self._ports.setdefault(port, anchor) or anchor).root)
+        return anchor
+
+    def _variable(self, op: Op, dtype: str) -> None:
+        name = self._variable_name(op)
+        if name not in self._variables:
+            own = self._variable_types.get(name, dtype)
+            self._variables[name] = None if own == "float" else Group(own)
+        if anchor := self._variables[name]:
+            anchor.root.averaged = True
+            if op.kind == "READ_VARIABLE":
+                anchor.root.cover(self.ranges.free(op.output, anchor.dtype))
+                self._write(op.output, anchor)
+            else:
+                self._tie(anchor, [Use(op, 1)])
+
+    def _variable_name(self, op: Op) -> tuple:
+        handle = self.producers.get(op.input(0))
+        return (handle.option("container"), handle.option("sharedName")) if handle else ()
+
+    def _type_of(self, tensor: Tensor, carrier: Op) -> str:
+        """A carried value keeps the type in which it is made."""
+        return self.choices.get(self.producers.get(tensor, carrier), self.choices[carrier]).activations
+
+    def _settle_ports(self, graph: Graph, feedback: Mapping[Tensor, int]) -> None:
+        for tensor in graph.inputs:
+            groups = [self.wanted.get(use) for use in self.uses[tensor] if use.user is not graph]
+            # With one float reader the input stays float, and each integer reader quantizes it.
+            if tensor.is_float and self.uses[tensor] and all(groups):
+                types = [group.dtype for group in groups if group] or [self.options.scheme]
+                self.written[tensor] = self._read(tensor, "int16" if "int16" in types else types[0])
+        for slot, tensor in enumerate(graph.outputs):
+            if tensor in self.written:
+                self.wanted[Use(graph, slot)] = self._read(tensor, self.written[tensor].dtype)
+        for tensor, slot in feedback.items():
+            if tensor in graph.inputs and tensor in self.written:
+                self._tie(self.written[tensor], [Use(graph, slot)])
+
+    def _free(self, tensor: Tensor, dtype: str) -> Group:
+        group = Group(dtype)
+        group.cover(self.ranges.free(tensor, dtype))
+        if group.extent is None:
+            group.unranged.append(tensor)
+        elif group.extent.span:
+            group.finest = group.extent.span
+        return group
+
+    def _write(self, tensor: Tensor, group: Group) -> None:
+        self.written[tensor] = self._readable[tensor, group.dtype] = group
+        group.root.members.append(tensor)
+        if pinned := self.ranges.pinned.get(tensor):
+            pin = self._readable[tensor, group.dtype] = Group(
+                group.dtype, params_for_range(pinned, group.dtype)
+            )
+            self._impose(pin, group, tensor)
+
+    def _read(self, tensor: Tensor, dtype: str) -> Group:
+        """The tensor's own group in this type."""
+        if (tensor, dtype) not in self._readable:
+            origin = self.written[tensor].root if tensor in self.written else None
+            if pinned := self.ranges.pinned.get(tensor):
+                group = Group(dtype, params_for_range(pinned, dtype))
+            elif origin and origin.fixed and (origin.dtype != "int16" or tensor not in self.ranges.measured):
+                group = Group(dtype, origin.fixed.retyped(dtype))
+            elif origin and origin.extent and tensor not in self.ranges.measured:
+                group = Group(dtype)
+                group.cover(origin.extent)
+            else:
+                group = self._free(tensor, dtype)
+            group.members.append(tensor)
+            self._readable[tensor, dtype] = group
+        return self._readable[tensor, dtype]
+
+    def _impose(self, pin: Group, source: Group, pinned: Tensor | None) -> None:
+        """Have the producer write pinned parameters itself, unless that would clamp what others read."""
+        pin, source = pin.root, source.root
+        private = not source.averaged and all(len(self.uses[t]) == 1 for t in source.members if t != pinned)
+        if (private and not source.fixed) or _can_share(pin, source, source.extent, _FAR_APART):
+            pin.absorb(source)
+
+    def _tie(self, anchor: Group, uses: Sequence[Use], reach: Range = UNBOUNDED) -> None:
+        """Make every use read in the anchor's parameters: by sharing them, or else through a conversion."""
+        sources = {}
+        for use in uses:
+            self.wanted[use] = anchor
+            tensor = operand_of(use)
+            if not tensor.is_constant:
+                sources[tensor] = self._read(tensor, anchor.dtype)
+            elif tensor.size:
+                anchor.root.cover(Range.of(tensor.values).clamp(reach))
+        extents = [group.root.extent for group in (anchor, *sources.values())]
+        total = Range.union(filter(None, extents)) if any(extents) else None
+        user = uses[0].user if uses else None
+        mode = self.options.concat if isinstance(user, Op) and user.kind == "CONCATENATION" else "auto"
+        tolerance = {"auto": _FAR_APART, "share": float("inf"), "rescale": 1}[mode]
+        if isinstance(user, Op) and len(sources) > 1:
+            self._note_clash(user, list(sources))
+        for tensor, source in sources.items():
+            if _can_share(anchor.root, source.root, total, tolerance):
+                anchor.root.absorb(source.root)
+            else:
+                own = self.ranges.known(tensor)
+                anchor.root.cover(own.clamp(source.root.extent or own) if own else source.root.extent)
+
+    def _note_clash(self, op: Op, tensors: list[Tensor]) -> None:
+        known = [(extent, t) for t in tensors if (extent := self.ranges.known(t)) and extent.span]
+        known.sort(key=lambda pair: pair[0].span)
+        if known and op.kind in ("CONCATENATION", "PACK") and self.choices[op].activations != "int16":
+            (narrow, fine), (wide, coarse) = known[0], known[-1]
+            if wide.span > CLASH_RATIO * narrow.span:
+                self.clashes.append(Clash(op, fine, coarse, narrow, wide))
+
+
+def operand_of(use: Use) -> Tensor:
+    return use.user.input(use.slot) if isinstance(use.user, Op) else use.user.outputs[use.slot]
+
+
+def _can_share(anchor: Group, source: Group, total: Range | None, tolerance: float) -> bool:
+    """Whether two roots can merge without clamping `total`, or coarsening the source beyond the tolerance."""
+    if anchor is source or total is None:
+        return not (anchor.fixed and source.fixed) or anchor.fixed == source.fixed
+    if anchor.fixed and source.fixed:
+        return anchor.fixed == source.fixed
+    fixed: Params | None = anchor.fixed or source.fixed
+    if fixed and not fixed.range.covers(total, slack=1.5 * fixed.step):
+        return False
+    span = fixed.range.span if fixed else total.span
+    unharmed = source.extent is None or span <= source.extent.span * 1.0001
+    return unharmed or span <= tolerance * source.finest

@@ -1,0 +1,99 @@
+"""How the weights and bias of a conv or Dense are stored."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfq_post.affine import (
+    LIMITS,
+    Params,
+    Range,
+    bias_params,
+    channel_peaks,
+    params_for_range,
+    symmetric_steps,
+)
+from tfq_post.errors import QuantizationError
+from tfq_post.graph.model import Op, Tensor, Use
+from tfq_post.ops.spec import Weighted
+from tfq_post.ops.targets import Target
+from tfq_post.ops.versions import kernel_version
+from tfq_post.plan.plan import Choice, StoredConstant, WeightFormat
+from tfq_post.plan.precision import OVERRIDDEN
+
+
+def integer_format(op: Op, slots: Weighted, choice: Choice, target: Target) -> WeightFormat:
+    if choice.activations == "uint8":
+        return WeightFormat("uint8")
+    bits = 4 if choice.weight_bits == 4 and takes_int4(op, choice, target) else 8
+    per_tensor = op.kind == "FULLY_CONNECTED" and bits in target.per_tensor_dense
+    single = op.input(slots.weights).shape[slots.axis] == 1
+    return WeightFormat(f"int{bits}", None if per_tensor or single else slots.axis)
+
+
+def takes_int4(op: Op, choice: Choice, target: Target) -> bool:
+    # Depthwise weights are few and sensitive, and their 4-bit kernel is slow: only an override asks for it.
+    if op.kind == "DEPTHWISE_CONV_2D" and choice.reason != OVERRIDDEN:
+        return False
+    version = kernel_version(op, choice.activations, "int4")
+    return (op.kind, choice.activations) in target.int4_kernels and not target.over_cap(op.kind, version)
+
+
+def weight_params(weights: Tensor, form: WeightFormat) -> Params:
+    """Min/max parameters, or the learned ones wherever they fit."""
+    values = weights.values
+    peaks = channel_peaks(values, form.axis)
+    if not np.isfinite(peaks).all():
+        raise QuantizationError(
+            f"The weights {weights.name!r} contain NaN or inf. Training has probably diverged."
+        )
+    if form.block:
+        blocks = [
+            np.abs(values[:, at : at + form.block]).max(1) for at in range(0, values.shape[1], form.block)
+        ]
+        return block_params(symmetric_steps(np.stack(blocks, 1), form.dtype), form)
+    learned = None if weights.learned_step is None else channel_peaks(weights.learned_step, form.axis)
+    if form.dtype == "uint8":
+        plain = params_for_range(Range.of(values), "uint8")
+        fits = learned is not None and plain.step <= learned[0] * 1.0001
+        return (
+            params_for_range(Range.of(values), "uint8", learned[0]) if learned is not None and fits else plain
+        )
+    steps = symmetric_steps(peaks, form.dtype)
+    if learned is not None:
+        lowest, highest = LIMITS[form.dtype]
+        others = tuple(axis for axis in range(values.ndim) if axis != form.axis)
+        bottom = max(lowest, -127)
+        fits = (values.max(others) < (highest + 0.5) * learned) & (
+            values.min(others) > (bottom - 0.5) * learned
+        )
+        steps = np.where(fits, learned, steps)
+    return Params(form.dtype, steps, axis=form.axis)
+
+
+def block_params(steps: np.ndarray, form: WeightFormat) -> Params:
+    if form.delivery == "direct":
+        # The file holds float16 scales, and XNNPACK cuts those to bfloat16: keep only the bits that both have.
+        bits = np.clip(steps, 2.0**-14, 2.0**15).astype(np.float32).view(np.uint32)
+        steps = ((bits + 0x8000) & 0xFFFF0000).view(np.float32)
+    return Params(form.dtype, steps, block=form.block)
+
+
+def layer_constants(
+    op: Op, slots: Weighted, weights: StoredConstant, bias: np.ndarray | None, inputs: Params | None
+) -> dict[Use, StoredConstant]:
+    """The weights, with the bias that goes with them. It stays float if the input does."""
+    constants = {Use(op, slots.weights): weights}
+    if bias is not None:
+        if not np.isfinite(bias).all():
+            raise QuantizationError(
+                f"The bias of {op.layer!r} contains NaN or inf. Training has probably diverged."
+            )
+        params = bias_params(inputs, weights.params) if inputs and weights.params else None
+        constants[Use(op, slots.bias)] = StoredConstant(params, bias)
+    return constants
+
+
+def bias_of(op: Op, slots: Weighted) -> np.ndarray | None:
+    bias = op.optional_input(slots.bias)
+    return None if bias is None else bias.values.reshape(-1)

@@ -1,0 +1,1 @@
+"""Passes that edit a graph, one to a file. None of them runs a model."""

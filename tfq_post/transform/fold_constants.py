@@ -1,0 +1,87 @@
+"""Computing ahead of time what does not depend on the input: float16 weights, shapes, transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tfq_post.graph.model import Model, Op
+from tfq_post.graph.schema import NUMPY_TYPES
+from tfq_post.ops.table import moves_values
+
+# Runs one op whose inputs are all constants; None if the interpreter cannot.
+Evaluate = Callable[[Op], list[np.ndarray] | None]
+
+_NEVER = frozenset({"CUSTOM", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "FAKE_QUANT"})
+# A small constant that an op tiles into a large one is cheaper left as it is.
+_MOST_GROWTH = 1 << 14
+
+
+def fold_float16(model: Model) -> None:
+    widened: dict[int, np.ndarray] = {}
+    for graph in model.graphs:
+        for op in graph.ops:
+            source = op.operands[0] if op.kind in ("DEQUANTIZE", "CAST") and op.operands else None
+            if (
+                source
+                and source.dtype == "float16"
+                and source.is_constant
+                and not source.sparsity
+                and op.output.is_float
+            ):
+                if id(source.data) not in widened:
+                    widened[id(source.data)] = source.values.astype(np.float32)
+                op.output.data, op.output.shape = widened[id(source.data)], source.shape
+        graph.ops = [op for op in graph.ops if not (op.outputs and op.output.is_constant)]
+
+
+def fold_constants(model: Model, evaluate: Evaluate) -> bool:
+    """Returns whether anything was folded. Shapes must be true."""
+    folded = False
+    entries = {entry.graph for entry in model.entries}
+    for graph in model.graphs:
+        # Called graphs may see other shapes than those stored.
+        static = graph in entries and not any(tensor.is_dynamic for tensor in graph.inputs)
+        outputs, kept = set(graph.outputs), []
+        for op in graph.ops:
+            results = _results(op, static, evaluate) if outputs.isdisjoint(op.outputs) else None
+            if results is None:
+                kept.append(op)
+                continue
+            steps = _moved_steps(op, evaluate)
+            for tensor, values, step in zip(op.outputs, results, steps or [None] * len(results)):
+                tensor.data, tensor.shape, tensor.signature, tensor.learned_step = (
+                    values,
+                    values.shape,
+                    None,
+                    step,
+                )
+            folded = True
+        graph.ops = kept
+    return folded
+
+
+def _results(op: Op, static: bool, evaluate: Evaluate) -> list[np.ndarray] | None:
+    if op.kind in _NEVER or op.subgraphs or not op.outputs or not op.operands:
+        return None
+    if any(tensor.dtype not in NUMPY_TYPES or tensor.params for tensor in op.outputs):
+        return None
+    if static and op.kind in ("SHAPE", "ZEROS_LIKE") and not op.input(0).is_dynamic:
+        shape = op.input(0).shape
+        return [np.array(shape, op.output.dtype) if op.kind == "SHAPE" else np.zeros(shape, op.output.dtype)]
+    if not all(tensor.is_constant for tensor in op.operands):
+        return None
+    room = sum(tensor.size for tensor in op.operands) + _MOST_GROWTH
+    results = evaluate(op) if sum(tensor.size for tensor in op.outputs) <= room else None
+    return results if results and sum(values.size for values in results) <= room else None
+
+
+def _moved_steps(op: Op, evaluate: Evaluate) -> list[np.ndarray] | None:
+    """Learned steps follow their values through a transpose or a reshape."""
+    floats = [tensor for tensor in op.operands if tensor.is_float]
+    if not moves_values(op) or not floats or any(tensor.learned_step is None for tensor in floats):
+        return None
+    inputs = [replace(t, data=t.learned_step) if t and t.is_float else t for t in op.inputs]
+    return evaluate(replace(op, inputs=inputs))

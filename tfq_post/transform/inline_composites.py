@@ -1,0 +1,47 @@
+"""Replacing each composite op with the ops of its decomposition, which all have kernels of their own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tfq_post.graph.model import Graph, Model, Op, new_uid
+
+_ROLE = "decompositionSubgraphIndex"
+
+
+def inline_composites(model: Model) -> None:
+    inlined: set[Graph] = set()
+    for graph in model.graphs:
+        while composite := next((op for op in graph.ops if _ROLE in op.subgraphs), None):
+            inlined.add(composite.subgraphs[_ROLE])
+            _inline(graph, composite)
+    still_used = {entry.graph for entry in model.entries} | {
+        g for op in model.ops() for g in op.subgraphs.values()
+    }
+    model.graphs = [graph for graph in model.graphs if graph not in inlined or graph in still_used]
+
+
+def _inline(graph: Graph, composite: Op) -> None:
+    body = composite.subgraphs[_ROLE]
+    outer = dict(zip(body.inputs, composite.operands))
+    made = body.producers()
+    for inner, result in zip(body.outputs, composite.outputs):
+        if inner in made:
+            outer.setdefault(inner, result)
+    for tensor in body.tensors():
+        if tensor not in outer:
+            outer[tensor] = tensor.derive("", name=tensor.name, key=f"{composite.output.key}/{tensor.key}")
+    ops = [
+        replace(
+            op,
+            uid=new_uid(),
+            inputs=[tensor and outer[tensor] for tensor in op.inputs],
+            outputs=[outer[tensor] for tensor in op.outputs],
+            layers=(*op.layers, *composite.layers),
+        )
+        for op in body.ops
+    ]
+    position = graph.ops.index(composite)
+    graph.ops[position : position + 1] = ops
+    pairs = zip(composite.outputs, body.outputs)
+    graph.substitute({result: outer[inner] for result, inner in pairs if outer[inner] != result})

@@ -1,0 +1,22 @@
+"""What some kernels need, beyond their operands' types, to run on integers."""
+
+from tfq_post.affine import Params
+from tfq_post.graph.model import Model, Tensor
+from tfq_post.graph.schema import make_options
+from tfq_post.ops.table import FUSED_LSTM
+from tfq_post.plan.plan import Plan
+
+
+def set_kernel_options(model: Model, plan: Plan) -> None:
+    for op in model.ops():
+        if op.kind in ("ADD", "SUB") and op.output.dtype == "int16" and op.output.params:
+            op.options = op.options or make_options(op.kind.title())
+            op.set_options(potScaleInt16=False)
+        elif op.kind == FUSED_LSTM and op.output.params:
+            # The kernel reads only the last of its five intermediates: the hidden state.
+            gates = [Params("int16", 2**-12)] * 4
+            op.intermediates = [Tensor("gate", (0,), p.dtype, params=p) for p in (*gates, op.output.params)]
+        elif op.kind in ("FULLY_CONNECTED", "BATCH_MATMUL", FUSED_LSTM) and op.options:
+            is_hybrid = op.output.is_float and any(tensor.params for tensor in op.operands)
+            if is_hybrid or op.output.params:
+                op.set_options(asymmetricQuantizeInputs=is_hybrid)

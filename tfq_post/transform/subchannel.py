@@ -1,0 +1,75 @@
+"""A Dense with one scale per block of inputs, out of ops that every runtime has.
+
+    y[r, o] = sum over blocks b of  scale[b, o] * (x[r, b, :] . codes[b, :, o])
+
+The input is padded with zeros if the block does not divide its width.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfq_post.affine import Params
+from tfq_post.graph.model import Model, Op, Tensor, Use, constant
+from tfq_post.graph.schema import TYPE_CODES
+from tfq_post.plan.plan import Plan
+from tfq_post.transform.builder import Builder
+
+
+def emulate_subchannel(model: Model, plan: Plan) -> None:
+    for graph in model.graphs:
+        shared: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        ops = []
+        for op in graph.ops:
+            stored = plan.constants.get(Use(op, 1))
+            emulated = stored and stored.format and stored.format.delivery == "subchannel"
+            ops += _emulate(op, shared) if emulated else [op]
+        graph.ops = ops
+
+
+def _emulate(op: Op, shared: dict[Tensor, tuple[Tensor, Tensor]]) -> list[Op]:
+    build = Builder(op)
+    source, weights = op.input(0), op.input(1)
+    if weights not in shared:
+        shared[weights] = _in_blocks(weights, build)
+    codes, scales = shared[weights]
+    (outputs, width), (_, blocks, block, _) = weights.shape, codes.shape
+    rows = -1 if source.is_dynamic else source.size // width
+    if padding := blocks * block - width:
+        widths = build.constant([[0, 0], [0, padding]], "int32")
+        source = build.add("PAD", build.reshape(source, (rows, width)), widths, shape=(rows, blocks * block))
+    partial = (rows, blocks, 1, outputs)
+    value = build.add("BATCH_MATMUL", build.reshape(source, (rows, blocks, 1, block)), codes, shape=partial)
+    value = build.add("MUL", value, scales, shape=partial)
+    value = build.add("SUM", value, build.constant([1], "int32"), shape=(rows, 1, 1, outputs), keepDims=True)
+    value = _reshape_like_output(op, value, build)
+    if bias := op.optional_input(2):
+        value = build.add("ADD", value, bias)
+    if op.activation != "NONE":
+        build.add(op.activation, value)
+    return build.finish()
+
+
+def _in_blocks(weights: Tensor, build: Builder) -> tuple[Tensor, Tensor]:
+    params = weights.params
+    assert params is not None
+    outputs, blocks = params.scale.shape
+    padded = np.pad(weights.values, [(0, 0), (0, blocks * params.block - weights.shape[1])])
+    codes = constant(weights.name, padded.T.reshape(1, blocks, params.block, outputs), "int8")
+    codes.store(Params(params.dtype, 1.0))
+    if params.dtype == "int4":
+        # BATCH_MATMUL has no 4-bit kernel.
+        codes = build.add("DEQUANTIZE", codes, shape=codes.shape)
+    return codes, build.constant(params.scale.T.reshape(1, blocks, 1, outputs))
+
+
+def _reshape_like_output(op: Op, value: Tensor, build: Builder) -> Tensor:
+    wanted = op.output.signature or op.output.shape
+    if wanted.count(-1) <= 1:
+        return build.reshape(value, wanted)
+    # Several sizes are known only at run time, and the input has them.
+    start, count, last = (build.constant([n], "int32") for n in (0, len(wanted) - 1, wanted[-1]))
+    sizes = build.add("SHAPE", op.input(0), shape=[len(wanted)], dtype="int32", outType=TYPE_CODES["int32"])
+    leading = build.add("SLICE", sizes, start, count, shape=[len(wanted) - 1], dtype="int32")
+    shape = build.add("CONCATENATION", leading, last, shape=[len(wanted)], dtype="int32")
+    return build.add("RESHAPE", value, shape)
