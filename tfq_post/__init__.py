@@ -1,0 +1,50 @@
+"""Post-training quantization for Keras and TensorFlow Lite (LiteRT)."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfq_post.errors import QuantizationError, QuantizationWarning
+
+if TYPE_CHECKING:
+    from tfq_post.calibrate.statistics import Statistics
+    from tfq_post.comparing import assert_accuracy, compare
+    from tfq_post.keras.callback import QuantizeCallback
+    from tfq_post.pipeline import collect_statistics, quantize
+    from tfq_post.result import Result
+    from tfq_post.validate.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "QuantizationError",
+    "QuantizationWarning",
+    "QuantizeCallback",
+    "Report",
+    "Result",
+    "Statistics",
+    "assert_accuracy",
+    "collect_statistics",
+    "compare",
+    "quantize",
+]
+
+# Loaded on first use: the callback brings in TensorFlow, which takes seconds.
+_HOMES = {
+    "QuantizeCallback": "keras.callback",
+    "Report": "validate.report",
+    "Result": "result",
+    "Statistics": "calibrate.statistics",
+    "assert_accuracy": "comparing",
+    "collect_statistics": "pipeline",
+    "compare": "comparing",
+    "quantize": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from tfq_post.cli import main
+
+sys.exit(main())

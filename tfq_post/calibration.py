@@ -1,0 +1,86 @@
+"""The calibration step of a job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tfq_post.affine import LIMITS, Range
+from tfq_post.calibrate.estimators import ESTIMATORS
+from tfq_post.calibrate.measure import measure
+from tfq_post.calibrate.samples import Sample
+from tfq_post.calibrate.snapshots import Snapshots
+from tfq_post.calibrate.statistics import Statistics, fingerprint
+from tfq_post.errors import QuantizationError
+from tfq_post.graph.model import Graph, Model, Tensor
+from tfq_post.job import Job
+from tfq_post.options import Options
+from tfq_post.plan.names import resolve_pins
+from tfq_post.plan.ranges import Ranges
+
+
+@dataclass
+class Calibration:
+    statistics: Statistics | None = None
+    samples: dict[Graph, list[Sample]] = field(default_factory=dict)  # with their state filled in
+    snapshots: dict[Graph, Snapshots] = field(default_factory=dict)  # for tuning
+
+
+def calibrate(job: Job, for_tuning: bool) -> Calibration:
+    options = job.options
+    if options.statistics is not None:
+        given = options.statistics
+        statistics = given if isinstance(given, Statistics) else Statistics.load(given)
+        statistics.check_model(fingerprint(job.source.model))
+        return Calibration(statistics)
+    samples = {
+        graph: _with_state(job, number, feed.ordinary if options.tune else feed.calibration)
+        for number, (graph, feed) in enumerate(job.feeds.items())
+        if feed.calibration
+    }
+    if not samples:
+        return Calibration()
+    snapshots = {}
+    if for_tuning:
+        graphs = [graph for graph in job.runnable.graphs if graph in samples]
+        snapshots = {graph: Snapshots(graph, len(samples[graph])) for graph in graphs}
+    statistics = measure(job.runnable, fingerprint(job.source.model), samples, snapshots)
+    if job.keras:
+        statistics = job.keras.with_layer_ranges(statistics, samples[job.model.graphs[0]])
+    return Calibration(statistics, samples, snapshots)
+
+
+def _with_state(job: Job, entry: int, samples: Sequence[Sample]) -> list[Sample]:
+    """Each step of a stream as a sample of its own, with the state that the float model had there."""
+    feedback = job.judge.interfaces[entry].feedback if job.options.state else {}
+    if not any(samples[0].kept[position] is None for position in feedback):
+        return list(samples)
+    outputs, filled = job.judge.expected(entry, samples), []
+    for index, sample in enumerate(samples):
+        kept = list(sample.kept)
+        for position, source in feedback.items():
+            if kept[position] is None:
+                kept[position] = (
+                    outputs[index - 1][source] if sample.continues else np.zeros_like(outputs[index][source])
+                )
+        filled.append(replace(sample, kept=tuple(kept), continues=False))
+    return filled
+
+
+def estimate_ranges(model: Model, statistics: Statistics | None, options: Options) -> Ranges:
+    measured: dict[Tensor, Range] = {}
+    if statistics and options.is_integer:
+        lowest, highest = LIMITS[options.scheme]
+        estimator = ESTIMATORS[options.estimator or "minmax"]
+        found = (
+            (tensor, statistics.tensors.get(tensor.key)) for tensor in model.tensors() if tensor.is_activation
+        )
+        measured = {tensor: estimator(seen, highest - lowest) for tensor, seen in found if seen}
+    return Ranges(resolve_pins(model, options.ranges), measured, options.default_range or {})
+
+
+def require_samples(job: Job, purpose: str) -> None:
+    if not any(feed.calibration for feed in job.feeds.values()):
+        raise QuantizationError(f"{purpose} needs data, and none was given.")

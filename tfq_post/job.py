@@ -1,0 +1,82 @@
+"""One run's model and samples, opened, checked and made ready."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tfq_post.calibrate.batches import replayable
+from tfq_post.calibrate.samples import Sample
+from tfq_post.feeds import Feed, draw_feeds
+from tfq_post.graph.model import Graph, Model, Op
+from tfq_post.graph.slices import without_ops
+from tfq_post.graph.write import write_model
+from tfq_post.keras_link import KerasLink
+from tfq_post.ops.targets import Target, target_for
+from tfq_post.options import Options
+from tfq_post.plan.planner import Planner
+from tfq_post.prepare import normalize, simplify, unrunnable_ops
+from tfq_post.source import Source, check_float, open_source
+from tfq_post.validate.judge import Judge, Written
+from tfq_post.validate.records import Finding
+
+
+@dataclass
+class Job:
+    options: Options
+    target: Target
+    source: Source
+    model: Model  # float, and ready to quantize
+    feeds: dict[Graph, Feed]
+    unrunnable: dict[Op, str]
+    keras: KerasLink | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    @cached_property
+    def runnable(self) -> Model:
+        """The model, up to any custom op that the interpreter lacks."""
+        return without_ops(self.model, self.unrunnable)
+
+    @cached_property
+    def planner(self) -> Planner:
+        has_fallback = self.options.default_range or self.options.ranges
+        unmeasured = {} if has_fallback else self.unrunnable
+        return Planner(self.options, self.target, unmeasured)
+
+    @cached_property
+    def judge(self) -> Judge:
+        """Scores against the model as the user gave it, so that a fault in any pass would show."""
+        reference = Written(self.source.model, self.source.content)
+        # The interpreter has no kernels for some kinds of fake-quant, which run only once folded.
+        narrow = any(
+            tensor.params and (tensor.params.axis is not None or tensor.dtype not in ("int8", "uint8"))
+            for tensor in self.source.model.tensors()
+        )
+        if self.unrunnable or narrow:
+            reference = Written(self.runnable, write_model(self.runnable))
+        interfaces = [feed.interface for feed in self.feeds.values()]
+        return Judge(reference, interfaces, self.options.metric, self.keras.metric if self.keras else None)
+
+    def samples(self, role: str) -> dict[int, list[Sample]]:
+        """One of the feeds' lists, by the position of its entry."""
+        return {number: getattr(feed, role) for number, feed in enumerate(self.feeds.values())}
+
+
+def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Job:
+    target = target_for(options)
+    needs_shapes = not isinstance(model, bytes)
+    data = replayable(data) if needs_shapes else data
+    source = open_source(model, data, options)
+    check_float(source)
+    graph = normalize(source.model, options)
+    calibrates = options.statistics is None and (options.is_integer or options.tune)
+    feeds = draw_feeds(graph, data, options, calibrates, judges)
+    simplify(
+        graph, {key: feed.calibration or feed.validation for key, feed in feeds.items()}, options, target
+    )
+    job = Job(options, target, source, graph, feeds, unrunnable_ops(graph))
+    if source.keras and not job.unrunnable:
+        job.keras = KerasLink(source.keras, graph, next(iter(feeds.values())))
+        job.findings += job.keras.findings
+    return job

@@ -1,0 +1,46 @@
+"""The flow from a float model to a validated file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfq_post.calibrate.statistics import Statistics
+from tfq_post.calibration import calibrate, estimate_ranges, require_samples
+from tfq_post.job import open_job
+from tfq_post.options import parse_options
+from tfq_post.progress import showing
+from tfq_post.result import Result
+from tfq_post.tune.candidate import Candidate
+from tfq_post.validation import validate, warn_loudly
+
+
+def quantize(model: Any, data: Any = None, **options: Any) -> Result:
+    """Quantize a float model, and validate the file on the interpreter.
+
+    `model` is a Keras model, the bytes of a float .tflite, or the path of a .tflite, .keras, .h5 or
+    SavedModel folder. `data` is representative input in any form that `fit` takes, or None where nothing
+    needs calibrating. The options are listed in docs/reference.md.
+    """
+    settings = parse_options(options)
+    with showing(settings.verbose):
+        job = open_job(model, data, settings)
+        calibration = calibrate(job, for_tuning=False)
+        ranges = estimate_ranges(job.model, calibration.statistics, settings)
+        candidate = Candidate(
+            job.model, ranges, job.planner.plan(job.model, ranges), settings.io_type, job.unrunnable
+        )
+        report = validate(job, calibration, candidate)
+    warn_loudly(report)
+    restructure = job.source.keras.restructure if job.source.keras else None
+    return Result(candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure)
+
+
+def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
+    """Calibrate only. The statistics can be saved, merged, and given to `quantize` in place of data."""
+    settings = parse_options(options)
+    with showing(settings.verbose):
+        job = open_job(model, data, settings, judges=False)
+        require_samples(job, "collect_statistics")
+        statistics = calibrate(job, for_tuning=False).statistics
+    assert statistics is not None
+    return statistics

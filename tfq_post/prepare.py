@@ -1,0 +1,84 @@
+"""Bringing a float model into the form that quantizes best, without changing what it computes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tfq_post.calibrate.samples import Sample
+from tfq_post.graph.model import Graph, Model, Op
+from tfq_post.graph.slices import without_ops
+from tfq_post.graph.verify import verify
+from tfq_post.ops.targets import Target
+from tfq_post.options import Options
+from tfq_post.plan.names import downstream, named_tensors
+from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
+from tfq_post.transform.fold_constants import fold_constants, fold_float16
+from tfq_post.transform.fold_fake_quant import fold_fake_quant
+from tfq_post.transform.fuse import fuse
+from tfq_post.transform.inline_composites import inline_composites
+from tfq_post.transform.prune import prune
+
+# Their results, and so the shapes after them, are known only once the graph has run.
+_SHAPES_AT_RUN_TIME = frozenset({"SHAPE", "WHILE", "IF"})
+
+
+def normalize(source: Model, options: Options) -> Model:
+    """The passes that need no sample."""
+    model = source.clone()
+    label_by_tensor_names(model)
+    inline_composites(model)
+    fold_float16(model)
+    fold_fake_quant(model, keep_ranges=options.is_integer)
+    verify(model)
+    return model
+
+
+def simplify(
+    model: Model, examples: Mapping[Graph, Sequence[Sample]], options: Options, target: Target
+) -> None:
+    """The passes that need true shapes."""
+    fold_float16(model)
+    _settle_shapes(model, examples)
+    if fold_constants(model, evaluate):
+        fold_fake_quant(model, keep_ranges=options.is_integer)
+    prune(model)
+    fuse(model, named_tensors(model, options))
+    verify(model)
+
+
+def label_by_tensor_names(model: Model) -> None:
+    """Until a Keras layer claims it, an op goes by its output's name, or any part that fusion joined."""
+    seen: Counter[str] = Counter()
+    for op in model.ops():
+        names = [tensor.name for tensor in op.outputs if tensor.name] or [op.label.lower()]
+        parts = [part for name in names for part in name.split(";") if part] or names
+        seen[parts[0]] += 1
+        shown = parts[0] if seen[parts[0]] == 1 else f"{parts[0]}#{seen[parts[0]]}"
+        op.layers = tuple(dict.fromkeys([shown, *names, *parts]))
+
+
+def unrunnable_ops(model: Model) -> dict[Op, str]:
+    """Custom ops that the interpreter lacks, and all that depends on them, each with the reason."""
+    missing = [op for op in model.ops() if op.kind == "CUSTOM" and not is_registered(op)]
+    reason = (
+        f"it follows the custom op {missing[0].custom_code!r}, which cannot be run to calibrate it"
+        if missing
+        else ""
+    )
+    return dict.fromkeys(downstream(model, missing), reason)
+
+
+def _settle_shapes(model: Model, examples: Mapping[Graph, Sequence[Sample]]) -> None:
+    """Stored shapes can be stale. LiteRT recomputes them, but other runtimes trust them."""
+    for entry in without_ops(model, unrunnable_ops(model)).entries:
+        graph = entry.graph
+        must_run = any(t.is_dynamic for t in graph.inputs) or any(
+            op.kind in _SHAPES_AT_RUN_TIME for op in graph.ops
+        )
+        runnable = must_run and not any(op.kind == "CALL_ONCE" for op in graph.ops)
+        inputs = examples[graph][0].filled(graph.inputs) if runnable else None
+        for tensor, shape in true_shapes(graph, inputs).items():
+            static = not any(port.is_dynamic for port in graph.inputs) and not must_run
+            fits = tensor.signature is not None and len(tensor.signature) == len(shape)
+            tensor.shape, tensor.signature = shape, tensor.signature if fits and not static else None

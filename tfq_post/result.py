@@ -1,0 +1,76 @@
+"""What `quantize` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfq_post.atomic import PathLike, write_atomically
+from tfq_post.calibrate.samples import Drawer, Interface
+from tfq_post.calibrate.statistics import Statistics
+from tfq_post.errors import QuantizationError, suggest
+from tfq_post.graph.read import read_model
+from tfq_post.validate.report import Report
+from tfq_post.validate.runner import Runner
+
+
+@dataclass(repr=False, eq=False)
+class Result:
+    content: bytes  # the .tflite file
+    report: Report
+    statistics: Statistics | None = None  # from calibration, to save and reuse
+    _interfaces: list[Interface] = field(default_factory=list)
+    _restructure: Callable[[list[np.ndarray]], Any] | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
+        )
+
+    def save(self, path: PathLike) -> Path:
+        """Write the .tflite file atomically, creating its folder."""
+        return write_atomically(path, self.content)
+
+    def predict(self, x: Any, signature: str | None = None) -> Any:
+        """Run the file on data in any form that `quantize` takes: float in, float out.
+
+        Gives an array for one output, and for several a list, or a dict if the Keras model does.
+        """
+        model = read_model(self.content)
+        keys = {
+            s.key: number
+            for s in model.signatures
+            for number, e in enumerate(model.entries)
+            if e.graph == s.graph
+        }
+        if (signature is None and len(model.entries) > 1) or (
+            signature is not None and signature not in keys
+        ):
+            raise QuantizationError(
+                f"predict needs one of the model's signatures. {suggest(str(signature), keys)}"
+            )
+        number = 0 if signature is None else keys[signature]
+        drawer = Drawer(interface := self._interfaces[number])
+        samples = drawer.draw(x, None, "x")
+        outputs = Runner(self.content, model, number, interface).run(samples)
+        joined = [_joined(list(values), drawer, len(samples)) for values in zip(*outputs)]
+        return self._restructure(joined) if self._restructure else joined[0] if len(joined) == 1 else joined
+
+
+def _joined(values: list[np.ndarray], drawer: Drawer, count: int) -> Any:
+    """One output of every run, laid out as the input was."""
+    if len({value.shape for value in values}) > 1:
+        return values
+    batch = next(spec.batch for spec in drawer.interface.inputs if not spec.is_state)
+    in_whole_batches = batch > 1 and drawer.lead and math.prod(drawer.lead) == count != drawer.row_count
+    if values[0].shape[:1] != (batch,) or in_whole_batches:
+        joined = np.stack(values)
+    else:
+        joined = np.concatenate(values)[: drawer.row_count]
+    is_sequences = len(drawer.lead) == 2 and len(joined) % drawer.lead[1] == 0
+    return joined.reshape(-1, drawer.lead[1], *joined.shape[1:]) if is_sequences else joined

@@ -1,0 +1,1 @@
+"""Plan in, better plan out."""

@@ -1,0 +1,43 @@
+"""One way to quantize a model, and the file that it leads to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from tfq_post.graph.model import Model, Op
+from tfq_post.graph.slices import without_ops
+from tfq_post.graph.write import write_model
+from tfq_post.plan.plan import Plan
+from tfq_post.plan.ranges import Ranges
+from tfq_post.transform.lower import lower_for_shipping
+from tfq_post.validate.judge import Written
+
+
+@dataclass(eq=False)
+class Candidate:
+    model: Model  # float; tuning may have rescaled its channels
+    ranges: Ranges
+    plan: Plan
+    io_type: str
+    unrunnable: Collection[Op] = ()
+    tuning: str = ""
+
+    @cached_property
+    def shipped(self) -> Written:
+        return self._written(self.model)
+
+    @cached_property
+    def testable(self) -> Written:
+        """The shipped file, or as much of it as the interpreter has kernels for."""
+        return self._written(without_ops(self.model, self.unrunnable)) if self.unrunnable else self.shipped
+
+    @property
+    def content(self) -> bytes:
+        assert isinstance(self.shipped.content, bytes)
+        return self.shipped.content
+
+    def _written(self, source: Model) -> Written:
+        lowered = lower_for_shipping(source, self.plan, self.io_type)
+        return Written(lowered, write_model(lowered))

@@ -1,0 +1,1 @@
+"""Checking the written bytes, and telling the user what was found."""

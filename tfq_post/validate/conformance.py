@@ -1,0 +1,158 @@
+"""Re-reading the written bytes with an independent reader, and checking the rules that kernels assume.
+
+A file that breaks one of these usually loads, runs and gives wrong numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tflite
+
+from tfq_post.affine import LIMITS
+from tfq_post.graph.schema import NUMPY_TYPES, OP_NAMES, PACKED_TYPES, TYPE_NAMES
+from tfq_post.ops.spec import OpSpec, Weighted
+from tfq_post.ops.table import OPS
+from tfq_post.ops.targets import Target
+from tfq_post.ops.traps import Combination, wrong_numbers
+
+
+@dataclass
+class _Tensor:
+    name: str
+    dtype: str
+    shape: list[int]
+    data: np.ndarray | None
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int
+    is_blockwise: bool
+    is_sparse: bool
+
+    @property
+    def granularity(self) -> str:
+        return "block" if self.is_blockwise else "channel" if self.scale.size > 1 else "tensor"
+
+    def has_params(self, scale: np.ndarray, zero_point: np.ndarray) -> bool:
+        return np.array_equal(self.scale, scale) and np.array_equal(self.zero_point, zero_point)
+
+
+def violations(content: bytes, target: Target) -> list[str]:
+    model = tflite.Model.GetRootAs(content, 0)
+    found: list[str] = []
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        tensors = [_read_tensor(model, graph.Tensors(index)) for index in range(graph.TensorsLength())]
+        found += [
+            f"tensor {tensor.name!r}: {problem}" for tensor in tensors for problem in _check_tensor(tensor)
+        ]
+        for op in map(graph.Operators, range(graph.OperatorsLength())):
+            code = model.OperatorCodes(op.OpcodeIndex())
+            kind = OP_NAMES[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
+            inputs = [
+                tensors[index] if index >= 0 else None for index in _vector(op.InputsAsNumpy()).tolist()
+            ]
+            outputs = [tensors[index] for index in _vector(op.OutputsAsNumpy()).tolist()]
+            problems = _check_op(kind, code.Version(), inputs, outputs, target)
+            found += [f"{kind} at {outputs[0].name if outputs else ''!r}: {problem}" for problem in problems]
+    return found
+
+
+def _vector(values: np.ndarray | int) -> np.ndarray:
+    """The reader gives 0 for a vector that is absent."""
+    return values if isinstance(values, np.ndarray) else np.empty(0, int)
+
+
+def _read_tensor(model: tflite.Model, tensor: tflite.Tensor) -> _Tensor:
+    params, data = tensor.Quantization(), _vector(model.Buffers(tensor.Buffer()).DataAsNumpy())
+    return _Tensor(
+        (tensor.Name() or b"").decode(errors="replace"),
+        TYPE_NAMES[tensor.Type()],
+        _vector(tensor.ShapeAsNumpy()).tolist(),
+        data if data.size else None,
+        _vector(params and params.ScaleAsNumpy()),
+        _vector(params and params.ZeroPointAsNumpy()),
+        params.QuantizedDimension() if params else 0,
+        bool(params and params.DetailsType()),
+        tensor.Sparsity() is not None,
+    )
+
+
+def _check_tensor(tensor: _Tensor) -> Iterator[str]:
+    if tensor.data is not None and tensor.dtype in NUMPY_TYPES | PACKED_TYPES and not tensor.is_sparse:
+        width = 0.5 if tensor.dtype in PACKED_TYPES else np.dtype(tensor.dtype).itemsize
+        if tensor.data.size != math.ceil(math.prod(tensor.shape) * width):
+            yield "its data does not fit its shape"
+    if not tensor.scale.size:
+        return
+    if not (np.isfinite(tensor.scale) & (tensor.scale >= np.finfo(np.float32).tiny)).all():
+        yield "a scale is not a positive, normal number"
+    if tensor.scale.size != tensor.zero_point.size or tensor.scale.size not in (
+        1,
+        *tensor.shape[tensor.axis :][:1],
+    ):
+        yield "its scales do not match its channels"
+    lowest, highest = LIMITS[tensor.dtype] if tensor.dtype in ("int8", "uint8") else (0, 0)
+    if ((tensor.zero_point < lowest) | (tensor.zero_point > highest)).any():
+        yield f"a zero point is outside [{lowest}, {highest}]"
+
+
+def _check_op(
+    kind: str, version: int, inputs: list[_Tensor | None], outputs: list[_Tensor], target: Target
+) -> Iterator[str]:
+    if kind == "FAKE_QUANT":
+        yield "fake-quant was not folded"
+    if target.over_cap(kind, version):
+        yield f"version {version} is above max_op_version"
+    spec = OPS.get(kind, OpSpec())
+    operands = [tensor for tensor in inputs + outputs if tensor]
+    source = inputs[spec.weighted.input if spec.weighted else 0] if inputs else None
+    weights = (
+        inputs[1] if spec.weighted or kind == "BATCH_MATMUL" else source if kind == "DEQUANTIZE" else None
+    )
+    if source and weights and weights.dtype in LIMITS:
+        bias = inputs[spec.weighted.bias] if spec.weighted and spec.weighted.bias < len(inputs) else None
+        shifted = weights.dtype != "uint8" and bool(weights.zero_point.any())
+        types = source.dtype, weights.dtype, bias.dtype if bias else "", outputs[0].dtype
+        yield from wrong_numbers(Combination(kind, *types, weights.granularity, shifted), target.name)
+    quantized = [tensor for tensor in operands if tensor.scale.size]
+    if not quantized or kind not in OPS or spec.scale == "carries":
+        return
+    if any(tensor.dtype == "float32" for tensor in operands):
+        if weights is None and kind != "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            yield "it mixes float and quantized operands"
+        return
+    dtype = (source if spec.weighted and source else quantized[0]).dtype
+    if version < spec.version(dtype) or not spec.version(dtype):
+        yield f"version {version} has no {dtype} kernel"
+    if spec.shares_scale and not all(
+        t.has_params(quantized[0].scale, quantized[0].zero_point) for t in quantized
+    ):
+        yield "its operands do not share their parameters"
+    if (fixed := spec.fixed_output(dtype)) and not outputs[0].has_params(fixed.scale, fixed.zero_point):
+        yield f"its output must be {fixed}"
+    if spec.weighted:
+        yield from _check_layer(spec.weighted, inputs, outputs[0])
+
+
+def _check_layer(slots: Weighted, inputs: list[_Tensor | None], output: _Tensor) -> Iterator[str]:
+    source, weights = inputs[slots.input], inputs[slots.weights]
+    assert source and weights
+    product = source.scale * weights.scale
+    if weights.scale.size > 1 and weights.axis != slots.axis:
+        yield "its weight scales lie along the wrong axis"
+    if weights.dtype == "int8" and weights.data is not None and weights.data.view(np.int8).min() == -128:
+        yield "a weight is -128, which optimized kernels may overflow on"
+    if (product / output.scale).max() >= 256:
+        yield "its rescale factor reaches 256, so XNNPACK refuses the model"
+    if slots.bias < len(inputs) and (bias := inputs[slots.bias]):
+        if bias.scale.shape != product.shape or not np.allclose(bias.scale, product, rtol=1e-6, atol=0):
+            yield "its bias scale is not the input scale times the weight scale"
+        if (
+            bias.dtype == "int32"
+            and bias.data is not None
+            and np.abs(bias.data.view(np.int32), dtype=float).max() > 2**30 * 1.5
+        ):
+            yield "its bias leaves no room in the accumulator"

@@ -1,0 +1,95 @@
+"""The validation step of a job: from the written bytes to a report."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+from tfq_post.calibration import Calibration
+from tfq_post.errors import QuantizationError, QuantizationWarning, printable
+from tfq_post.feeds import RANDOM
+from tfq_post.graph.model import Model, Tensor
+from tfq_post.job import Job
+from tfq_post.tune.candidate import Candidate
+from tfq_post.validate import findings
+from tfq_post.validate.conformance import violations
+from tfq_post.validate.describe import describe_float_ops, describe_layers, describe_ports
+from tfq_post.validate.records import Finding
+from tfq_post.validate.report import Report
+
+
+def validate(job: Job, calibration: Calibration, candidate: Candidate) -> Report:
+    options, shipped = job.options, candidate.shipped
+    if problems := violations(candidate.content, job.target):
+        raise QuantizationError(
+            f"The quantized model would break rules that kernels rely on, so it was not produced: "
+            f"{'; '.join(problems[:3])}. Keep that layer float with `overrides`, and please report this."
+        )
+    samples = job.samples("validation")
+    comparison = job.judge.score(candidate.testable, samples, with_metric=True)
+    origins = [feed.validation_origin for feed in job.feeds.values()]
+    report = Report(
+        options.scheme,
+        options.target,
+        job.source.size,
+        len(candidate.content),
+        calibration.statistics.samples if calibration.statistics else 0,
+        sum(map(len, samples.values())),
+        next((origin for origin in origins if origin != RANDOM), RANDOM),
+        comparison.sqnr,
+        comparison.outputs,
+        comparison.metric,
+        candidate.tuning,
+        describe_ports(shipped.model, options.io_type),
+        describe_float_ops(shipped.model, candidate.plan.choices) if options.is_integer else [],
+        layers=describe_layers(shipped.model, candidate.plan.choices, calibration.statistics),
+        changed_samples=comparison.changed,
+    )
+    report.findings = sorted(
+        _findings(job, candidate, report), key=lambda finding: finding.severity != "warning"
+    )
+    return report
+
+
+def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Finding]:
+    """Causes come before their effect on accuracy, since the first warning is the verdict."""
+    yield from job.findings
+    entries = candidate.testable.model.entries
+    for number, (feed, entry) in enumerate(zip(job.feeds.values(), entries)):
+        if job.options.is_integer and feed.validation_origin != RANDOM:
+            inputs, outputs = _quantized_ports(candidate.testable.model, number)
+            calibration = feed.ordinary if feed.validation_origin == "validation_data" else []
+            yield from findings.input_findings(feed.interface, inputs, calibration, feed.validation)
+            yield from findings.output_saturation(
+                entry.output_names, outputs, job.judge.expected(number, feed.validation)
+            )
+        if feed.calibration:
+            yield from findings.wild_findings(feed.wild, feed.interface, job.options.tune)
+    yield from findings.clash_findings(candidate.model, candidate.plan)
+    yield from findings.accuracy_findings(report)
+    yield from findings.sample_findings(report)
+    yield from findings.island_findings(report)
+    yield from findings.weight_findings(candidate.model, candidate.plan)
+    if missing := [op for op in job.unrunnable if op.kind == "CUSTOM"]:
+        message = f"The interpreter lacks the custom op {missing[0].custom_code!r}: nothing from there on was run or measured."
+        yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")
+
+
+def _quantized_ports(model: Model, entry: int) -> tuple[list[Tensor], list[Tensor]]:
+    """An entry's inputs and outputs, seen from inside any adaptors."""
+    graph = model.entries[entry].graph
+    readers, producers = graph.sole_readers(), graph.producers()
+    inputs = [
+        readers[t].output if t in readers and readers[t].kind == "QUANTIZE" else t for t in graph.inputs
+    ]
+    outputs = [
+        producers[t].input(0) if t in producers and producers[t].kind == "DEQUANTIZE" else t
+        for t in graph.outputs
+    ]
+    return inputs, outputs
+
+
+def warn_loudly(report: Report) -> None:
+    if report.warnings:
+        text = " ".join(f"{finding.message} {finding.fix}" for finding in report.warnings[:4])
+        warnings.warn(printable(text), QuantizationWarning, stacklevel=3)
