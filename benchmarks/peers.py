@@ -1,0 +1,91 @@
+"""The two peers, each driven at its best. All make full-integer files with int8 inputs and outputs.
+
+`samples` is float32, with samples first. The peers are imported on use: call `warm_up` before timing.
+"""
+
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as fb
+
+from tfq_post.graph.model import Signature
+from tfq_post.graph.read import read_model
+from tfq_post.graph.write import write_model
+
+
+def warm_up() -> None:
+    for module in (
+        "tensorflow.lite.python.convert",
+        "tensorflow.lite.python.optimize.calibrator",
+        "tensorflow.lite.python.optimize._pywrap_tensorflow_lite_calibration_wrapper",  # loaded lazily
+        "litert_quantizer.quantizer",
+    ):
+        importlib.import_module(module)
+
+
+def converter(content: bytes, samples: np.ndarray) -> bytes:
+    """The steps that TFLiteConverter takes once it has a float file."""
+    import tensorflow as tf
+    from tensorflow.lite.python.convert import mlir_quantize
+    from tensorflow.lite.python.optimize.calibrator import Calibrator, add_intermediate_tensors
+
+    calibrated = Calibrator(add_intermediate_tensors(content)).calibrate(lambda: _batches(samples))
+    return bytes(
+        mlir_quantize(calibrated, fully_quantize=True, input_data_type=tf.int8, output_data_type=tf.int8)
+    )
+
+
+def converter_from_keras(model: Any, samples: np.ndarray) -> bytes:
+    """The stock whole job: export, convert, calibrate and quantize."""
+    import tensorflow as tf
+
+    job = tf.lite.TFLiteConverter.from_keras_model(model)
+    job.optimizations = [tf.lite.Optimize.DEFAULT]
+    job.representative_dataset = lambda: _batches(samples)
+    job.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+    job.inference_input_type = job.inference_output_type = tf.int8
+    return bytes(job.convert())
+
+
+def litert_quantizer(content: bytes, samples: np.ndarray, weight_bits: int = 8) -> bytes:
+    from litert_quantizer import calibrator, qtyping, quantizer, recipe, recipe_manager
+    from litert_quantizer.utils import qsv_utils
+
+    content = _modernized(content)
+    recipes = recipe_manager.RecipeManager()
+    recipes.load_quantization_recipe(recipe.static_wi8_ai8())
+    if weight_bits != 8:
+        # Op by op: asked of all ops at once, it leaves float those that have no such kernel.
+        for op in (qtyping.TFLOperationName.CONV_2D, qtyping.TFLOperationName.FULLY_CONNECTED):
+            recipes.add_static_config(".*", op, activation_num_bits=8, weight_num_bits=weight_bits)
+    signature = fb.Model.GetRootAs(content).SignatureDefs(0)
+    key, port = signature.SignatureKey().decode(), signature.Inputs(0).Name().decode()
+    # Its defaults are a moving average, which clips, and 16 threads whatever the machine has.
+    observer = calibrator.Calibrator(
+        content, num_threads=os.cpu_count() or 1, qsv_update_func=qsv_utils.min_max_update
+    )
+    observer.calibrate({key: [{port: sample[None]} for sample in samples]}, recipes)
+    job = quantizer.Quantizer(content, recipes.get_quantization_recipe())
+    result = job.quantize(observer.get_model_qsvs(), enable_progress_bar=False, enable_progress_report=False)
+    return bytes(result.quantized_model)
+
+
+def _batches(samples: np.ndarray) -> Iterator[list[np.ndarray]]:
+    return ([sample[None]] for sample in samples)
+
+
+def _modernized(content: bytes) -> bytes:
+    """The file with a signature and the new opcode field, both of which litert-quantizer needs."""
+    root = fb.Model.GetRootAs(content)
+    codes = (root.OperatorCodes(number) for number in range(root.OperatorCodesLength()))
+    if root.SignatureDefsLength() and all(c.BuiltinCode() >= c.DeprecatedBuiltinCode() for c in codes):
+        return content
+    model = read_model(content)
+    if not model.signatures:
+        graph = model.graphs[0]
+        outputs = {f"output_{position}": position for position in range(len(graph.outputs))}
+        model.signatures = [Signature("serving_default", graph, {"input": 0}, outputs)]
+    return write_model(model)
