@@ -1,0 +1,1 @@
+"""Reading the command line's data from NumPy files, image folders and CSV tables."""
