@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tfq_post.affine import LIMITS, Range
+from tfq_post.calibrate.bind import has_fake_quant
 from tfq_post.calibrate.estimators import ESTIMATORS
 from tfq_post.calibrate.measure import measure
 from tfq_post.calibrate.samples import Sample
@@ -83,4 +84,16 @@ def estimate_ranges(model: Model, statistics: Statistics | None, options: Option
 
 def require_samples(job: Job, purpose: str) -> None:
     if not any(feed.calibration for feed in job.feeds.values()):
-        raise QuantizationError(f"{purpose} needs data, and none was given.")
+        raise QuantizationError(f"{purpose} needs calibration data, and none was given.")
+
+
+def check_ranges_can_be_found(job: Job) -> None:
+    options = job.options
+    has_fallback = options.statistics is not None or options.default_range or options.ranges
+    needs_ranges = options.is_integer and any(tensor.is_activation for tensor in job.model.tensors())
+    if needs_ranges and not has_fallback and not has_fake_quant(job.model):
+        names = [name for feed in job.feeds.values() for name in feed.entry.input_names]
+        require_samples(
+            job,
+            f"Without a default_range, finding the range of {''.join(map(repr, names[:1]))} and the other tensors",
+        )

@@ -65,9 +65,9 @@ class Job:
 
 def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Job:
     target = target_for(options)
-    needs_shapes = not isinstance(model, bytes)
-    data = replayable(data) if needs_shapes else data
-    source = open_source(model, data, options)
+    peeked = replayable(data)
+    source = open_source(model, peeked, options)
+    data = peeked.resumed() if peeked is not data else data
     check_float(source)
     graph = normalize(source.model, options)
     calibrates = options.statistics is None and (options.is_integer or options.tune)

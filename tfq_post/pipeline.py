@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.calibration import calibrate, estimate_ranges, require_samples
+from tfq_post.calibration import calibrate, check_ranges_can_be_found, estimate_ranges, require_samples
 from tfq_post.job import open_job
 from tfq_post.options import parse_options
 from tfq_post.progress import showing
@@ -24,6 +24,7 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     settings = parse_options(options)
     with showing(settings.verbose):
         job = open_job(model, data, settings)
+        check_ranges_can_be_found(job)
         calibration = calibrate(job, for_tuning=False)
         ranges = estimate_ranges(job.model, calibration.statistics, settings)
         candidate = Candidate(
@@ -44,3 +45,11 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
         statistics = calibrate(job, for_tuning=False).statistics
     assert statistics is not None
     return statistics
+
+
+def rehearse(model: Any, data: Any, **options: Any) -> None:
+    """Raise now whatever `quantize` would raise for these data and options, whatever the weights become."""
+    settings = parse_options(options)
+    job = open_job(model, data, settings)
+    check_ranges_can_be_found(job)
+    job.planner.choose(job.model, estimate_ranges(job.model, None, settings))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfq_post.atomic import PathLike, write_atomically
+from tfq_post.c_source import write_c_source
 from tfq_post.calibrate.samples import Drawer, Interface
 from tfq_post.calibrate.statistics import Statistics
 from tfq_post.errors import QuantizationError, suggest
@@ -35,6 +36,10 @@ class Result:
     def save(self, path: PathLike) -> Path:
         """Write the .tflite file atomically, creating its folder."""
         return write_atomically(path, self.content)
+
+    def save_c_source(self, path: PathLike, name: str | None = None) -> tuple[Path, Path]:
+        """Write the file as a C array, with a header that gives its inputs' and outputs' parameters."""
+        return write_c_source(path, self.content, self.report.ports, name)
 
     def predict(self, x: Any, signature: str | None = None) -> Any:
         """Run the file on data in any form that `quantize` takes: float in, float out.

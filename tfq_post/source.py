@@ -39,7 +39,7 @@ def open_source(model: Any, data: Any, options: Options) -> Source:
     if isinstance(model, str | os.PathLike):
         model = Path(model).expanduser()
         if not needs_tensorflow(model):
-            return _open_tflite(model)
+            return open_tflite(model)
     elif not any(base.__module__.startswith(("keras.", "tf_keras.")) for base in type(model).__mro__):
         raise QuantizationError(
             "model must be a Keras model, the bytes of a float .tflite, or the path of a .tflite, .keras, .h5 or "
@@ -64,7 +64,9 @@ def needs_tensorflow(path: Path) -> bool:
         raise QuantizationError(f"Cannot read the model {str(path)!r}: {error.strerror}.") from error
 
 
-def _open_tflite(path: Path) -> Source:
+def open_tflite(path: Path) -> Source:
+    if needs_tensorflow(path):
+        raise QuantizationError(f"{str(path)!r} is a Keras file or a folder, and a .tflite is needed here.")
     size = path.stat().st_size
     if size > LARGEST_FILE:
         raise QuantizationError(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,17 @@ class Replay:
                 return
             yield self._seen[position]
 
+    def resumed(self) -> Iterator:
+        """One last reading from the start, which keeps nothing more."""
+        return itertools.chain(self._seen, self._iterator)
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Data that is loaded once the model's inputs are known; with none, if they never are."""
+
+    load: Callable[[Sequence[InputSpec]], Any]
+
 
 def replayable(data: Any) -> Any:
     return Replay(data) if isinstance(data, Iterator) and not is_indexed(data) else data
@@ -49,28 +61,31 @@ def is_indexed(data: Any) -> bool:
         return False
 
 
-def is_one_batch(data: Any, input_count: int) -> bool:
+def is_one_batch(data: Any, specs: Sequence[InputSpec]) -> bool:
     """Whether `data` holds all its samples in arrays, and is not a series of batches."""
     if isinstance(data, list):
-        return input_count > 1 and len(data) == input_count and all(map(is_array, data))
+        several = sum(not spec.is_state for spec in specs) > 1 or len(data) == len(specs) > 1
+        return several and bool(data) and all(map(is_array, data))
     return isinstance(data, tuple | Mapping) or is_array(data)
 
 
-def batches_of(data: Any, input_count: int) -> Iterable:
+def batches_of(data: Any, specs: Sequence[InputSpec]) -> Iterable:
     """A series of batches, indexed if `data` allows it."""
+    if isinstance(data, Deferred):
+        return batches_of(data.load(specs), specs)
     if isinstance(data, str | bytes | os.PathLike):
         raise QuantizationError(
             f"data must hold the samples themselves, not the path {data!r:.80}. Load it first, for example with "
             "np.load, or use the tfq-post command."
         )
-    if is_one_batch(data, input_count):
+    if is_one_batch(data, specs):
         return [data]
     if is_indexed(data) or isinstance(data, Iterable):
         return data
     if hasattr(data, "__getitem__"):
         return map(data.__getitem__, itertools.count())
     if callable(data):
-        return batches_of(data(), input_count)
+        return batches_of(data(), specs)
     raise QuantizationError(
         f"data cannot be of type {type(data).__name__}. Give an array, a list or dict of arrays, (x, y), "
         "a dataset, a generator or a function that returns one."

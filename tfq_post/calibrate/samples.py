@@ -115,7 +115,7 @@ class Drawer:
         return samples
 
     def samples(self, data: Any, cap: int | None) -> Iterator[Sample]:
-        source: Any = batches_of(data, len(self.interface.inputs))
+        source: Any = batches_of(data, self.interface.inputs)
         plain = all(spec.batch == 1 for spec in self.interface.inputs) and not self.interface.is_streaming
         if is_indexed(source):
             if cap and len(source) and (len(source) == 1 or plain):

@@ -58,7 +58,7 @@ class KerasModel:
 
     def _take_shapes_from(self, data: Any) -> None:
         built = getattr(self.model, "_build_shapes_dict", None) or {}
-        first = None if data is None else next(iter(batches_of(data, 0)), None)
+        first = None if data is None else next(iter(batches_of(data, [])), None)
         if first is None and (self.symbolic or len(built) != 1):
             raise QuantizationError(
                 "The model does not declare its input shapes, and data is empty. Give data, or start the model "

@@ -1,0 +1,29 @@
+# Each target sets up .venv first, so a machine needs only Python and make.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: example test lint examples packaging
+
+example: .venv/installed
+	$(BIN)/python examples/keras/digits.py
+
+test: .venv/installed
+	$(BIN)/pytest -n 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples: example
+	$(BIN)/python examples/keras/fake_quant.py
+
+packaging: .venv/installed
+	bash .ci/check-packaging $(abspath $(BIN)/python)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[tflm,ethos-u]" || echo "No tflite-micro or Vela here: their tests will be skipped."
+	touch $@

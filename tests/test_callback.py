@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import keras
+import numpy as np
+import pytest
+from graphs import is_all_integer, sqnr
+
+from tfq_post import QuantizationError, QuantizationWarning, QuantizeCallback, Report
+
+X = np.random.default_rng(0).normal(size=(256, 6)).astype(np.float32)
+Y = X[:, :3].argmax(1)
+
+
+def classifier(rate=0.05):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def test_fit_leaves_a_validated_file_and_nothing_else(tmp_path, capsys):
+    model, folder = classifier(), tmp_path / "new"
+    data = (row for row in X)
+    callback = QuantizeCallback(folder / "m.tflite", data, validation_data=(X, Y), report=folder / "r.json")
+    model.fit(X, Y, epochs=2, verbose=0, callbacks=[callback])
+    first = callback.result.content
+    assert capsys.readouterr().out == ""
+    assert sorted(os.listdir(folder)) == ["m.tflite", "r.json"]
+    assert (folder / "m.tflite").read_bytes() == first
+    assert is_all_integer(first)
+    metric = Report.load(folder / "r.json").metric
+    assert metric.quantized == np.mean(callback.result.predict(X).argmax(1) == Y) > 0.8
+
+    model.fit(X, Y, verbose=2, callbacks=[callback])
+    assert callback.result.content != first
+    assert "SQNR" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"shceme": "int8"}, "Did you mean 'scheme'"),
+        ({"data": X[:, :5]}, r"shape \(samples, 6\)"),
+        ({"data": None}, "needs calibration data"),
+        ({"overrides": {"nope": "float"}}, "'nope' matches nothing"),
+        ({"path": "."}, "is a folder"),
+        ({"report": "report.pdf"}, "saved as .html"),
+    ],
+)
+def test_mistakes_stop_training_before_it_starts(tmp_path, arguments, message):
+    model = classifier()
+    callback = QuantizeCallback(**{"path": tmp_path / "m.tflite", "data": X, **arguments})
+    with pytest.raises(QuantizationError, match=message):
+        model.fit(X, Y, verbose=0, callbacks=[callback])
+    assert model.optimizer.iterations == 0
+    assert os.listdir(tmp_path) == []
+
+
+class Sabotage(keras.callbacks.Callback):
+    """Ruins the weights from the second epoch on."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch:
+            self.model.set_weights([weights * self.factor for weights in self.model.get_weights()])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_restored_weights_are_exported_in_either_order(tmp_path, order):
+    model, callback = classifier(0.02), QuantizeCallback(tmp_path / "m.tflite", X)
+    stopping = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+    model.fit(X, Y, epochs=3, verbose=0, callbacks=[Sabotage(-3), *[callback, stopping][::order]])
+    assert stopping.stopped_epoch == 1
+    assert sqnr(model(X), callback.result.predict(X)) > 30
+
+
+def test_a_failure_at_the_end_keeps_the_model_and_the_old_file(tmp_path):
+    model, path = classifier(), tmp_path / "m.tflite"
+    path.write_bytes(b"previous")
+    callback = QuantizeCallback(path, X)
+    with pytest.warns(QuantizationWarning, match="m.rescue.keras"):
+        history = model.fit(X, Y, epochs=2, verbose=0, callbacks=[Sabotage(np.nan), callback])
+    assert len(history.epoch) == 2
+    assert callback.result is None
+    assert "NaN" in str(callback.error)
+    assert path.read_bytes() == b"previous"
+    assert keras.saving.load_model(tmp_path / "m.rescue.keras").count_params() == model.count_params()
+
+
+def test_a_native_crash_leaves_the_trained_model(tmp_path):
+    script = """
+        import os, keras, numpy as np, tfq_post, tfq_post.keras.callback as module
+        module.quantize = lambda *args, **options: os.abort()
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile("sgd", "mse")
+        x = np.eye(2)
+        model.fit(x, x[:, 0], verbose=0, callbacks=[tfq_post.QuantizeCallback("m.tflite", x)])
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    assert subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True).returncode < 0
+    assert keras.saving.load_model(tmp_path / "m.rescue.keras").get_weights()[0][0, 0] > 0
+
+
+def test_other_callbacks_follow_quantized_accuracy(tmp_path):
+    followers = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", "quantized_accuracy", save_best_only=True, mode="max"),
+    ]
+    callback = QuantizeCallback(tmp_path / "m.tflite", X, validation_data=(X, Y), every=2)
+    history = classifier().fit(X, Y, epochs=4, verbose=0, callbacks=[*followers, callback]).history
+    scores = history["quantized_accuracy"]
+    assert np.isnan(scores).tolist() == [False, False, True, False]
+    assert scores[-1] == callback.result.report.metric.quantized
+    assert followers[1].best == np.nanmax(scores)
+    assert "quantized_sqnr" in (tmp_path / "log.csv").read_text()
