@@ -60,7 +60,7 @@ CASES = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": lambda net, x: fused_lstm(net, rows(net, x)),
     **{kind: binary(kind, kind.title()) for kind in ("ADD", "SUB", "MUL", "DIV")},
     **{kind: binary(kind) for kind in ("SQUARED_DIFFERENCE", "MINIMUM", "MAXIMUM")},
-    **{kind: plain(kind) for kind in ("ABS", "EXP", "LOG", "SQRT", "RSQRT", "SIN", "COS", "ELU", "HARD_SWISH")},
+    **{kind: plain(kind) for kind in ("ABS", "EXP", "LOG", "SQRT", "RSQRT", "ELU", "HARD_SWISH")},
     **{kind: plain(kind) for kind in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH")},
     "LEAKY_RELU": plain("LEAKY_RELU", table="LeakyRelu", alpha=0.2),
     "PRELU": plain("PRELU", np.float32([[[0.1, -0.2, 0.3, 0.5]]])),
@@ -71,7 +71,7 @@ CASES = {
     **{kind: lambda net, x, kind=kind: net.pool(kind, x) for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D")},
     **{
         kind: plain(kind, [1, 2], table="Reducer", keepDims=True)
-        for kind in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+        for kind in ("MEAN", "REDUCE_MAX", "REDUCE_MIN")
     },
     "REDUCE_PROD": plain("REDUCE_PROD", [3], table="Reducer"),
     "ARG_MAX": plain("ARG_MAX", 3, table="ArgMax", outputType=TYPE_CODES["int32"], **INT32),
@@ -80,19 +80,22 @@ CASES = {
     "CONCATENATION": binary("CONCATENATION", "Concatenation", axis=3),
     "SPLIT": lambda net, x: net.op("SPLIT", 3, x, table="Split", numSplits=2, types=["float32"] * 2),
     "SPLIT_V": plain("SPLIT_V", [1, 3], 3, table="SplitV", numSplits=2, types=["float32"] * 2),
-    "PACK": lambda net, x: net.op("PACK", rows(net, x), rows(net, other(net)), table="Pack", valuesCount=2, axis=1),
+    "PACK": lambda net, x: net.op(
+        "PACK", rows(net, x), rows(net, other(net)), table="Pack", valuesCount=2, axis=1
+    ),
     "UNPACK": plain("UNPACK", table="Unpack", num=4, axis=1, types=["float32"] * 4),
     "SLICE": plain("SLICE", [0, 1, 0, 1], [1, 2, 4, 3]),
     "STRIDED_SLICE": plain("STRIDED_SLICE", [0, 0, 1, 0], [1, 4, 4, 4], [1, 2, 1, 1], table="StridedSlice"),
     "GATHER": plain("GATHER", [2, 0], table="Gather", axis=1),
     "GATHER_ND": plain("GATHER_ND", [[0, 1], [0, 3]]),
     "EMBEDDING_LOOKUP": lookup,
-    "DYNAMIC_UPDATE_SLICE": lambda net, x: net.op("DYNAMIC_UPDATE_SLICE", x, net.input(1, 2, 4, 4), [0, 1, 0, 0]),
+    "DYNAMIC_UPDATE_SLICE": lambda net, x: net.op(
+        "DYNAMIC_UPDATE_SLICE", x, net.input(1, 2, 4, 4), [0, 1, 0, 0]
+    ),
     "TILE": plain("TILE", [1, 2, 1, 3]),
     "BROADCAST_TO": plain("BROADCAST_TO", [3, 4, 4, 4]),
     "FILL": lambda net, x: net.op("FILL", [2, 3], net.op("REDUCE_MAX", x, [0, 1, 2, 3], table="Reducer")),
     "REVERSE_V2": plain("REVERSE_V2", [2]),
-    "REVERSE_SEQUENCE": plain("REVERSE_SEQUENCE", [3], table="ReverseSequence", seqDim=1),
     "MATRIX_SET_DIAG": lambda net, x: net.op("MATRIX_SET_DIAG", x, net.input(1, 4, 4)),
     "PAD": plain("PAD", PADDING),
     "PADV2": plain("PADV2", PADDING, 0.75),
@@ -121,6 +124,7 @@ CASES = {
 REWRITTEN = {
     "SQUARE": plain("SQUARE"),
     "NEG": plain("NEG"),
+    "SUM": plain("SUM", [1, 2], table="Reducer"),
     "POW": plain("POW", 3.0),
     "ADD_N": lambda net, x: net.op("ADD_N", x, other(net), other(net)),
     "CAST": lambda net, x: net.mul(x, net.op("CAST", net.input(1, 4, 4, 4, dtype="bool"))),

@@ -26,7 +26,17 @@ def repacked(content, edit):
 def test_round_trip_keeps_everything():
     first, second = Net(0), Net(1)
     x = first.input(1, 4, 4, 4)
-    first.finish(first.op("LOCAL_RESPONSE_NORMALIZATION", x, table="LocalResponseNormalization", radius=1, bias=2.0, alpha=0.3, beta=0.7))
+    first.finish(
+        first.op(
+            "LOCAL_RESPONSE_NORMALIZATION",
+            x,
+            table="LocalResponseNormalization",
+            radius=1,
+            bias=2.0,
+            alpha=0.3,
+            beta=0.7,
+        )
+    )
     second.finish(second.dense(second.input(1, 3), 2, name="out"))
     signatures = [first.signature("one"), second.signature("two")]
     model = Model([first.graph, second.graph], signatures, {"note": b"hello"}, "described")
@@ -35,7 +45,10 @@ def test_round_trip_keeps_everything():
     again = write_model(read_model(content))
     assert again == content
     assert zipfile.ZipFile(io.BytesIO(again)).read("labels.txt") == b"cat\ndog"
-    assert Interpreter(model_content=again).get_signature_list()["two"] == {"inputs": ["x0"], "outputs": ["out"]}
+    assert Interpreter(model_content=again).get_signature_list()["two"] == {
+        "inputs": ["x0"],
+        "outputs": ["out"],
+    }
     assert read_model(again).metadata == {"note": b"hello"}
     assert ops_of(again)[0].option("alpha") == pytest.approx(0.3)
 
@@ -63,7 +76,13 @@ def test_stale_shapes_become_true():
 
 def test_versions_are_the_lowest_that_are_correct():
     versions = {op.kind: op.version for op in ops_of(quantize(*small_cnn()).content)}
-    assert versions == {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "MAX_POOL_2D": 2, "RESHAPE": 1, "FULLY_CONNECTED": 4}
+    assert versions == {
+        "CONV_2D": 3,
+        "DEPTHWISE_CONV_2D": 3,
+        "MAX_POOL_2D": 2,
+        "RESHAPE": 1,
+        "FULLY_CONNECTED": 4,
+    }
 
 
 def test_four_bit_codes_are_packed_as_the_interpreter_reads_them():
@@ -77,6 +96,8 @@ def test_four_bit_codes_are_packed_as_the_interpreter_reads_them():
 def test_constants_are_aligned():
     content = quantize(*mlp()).content
     start = np.frombuffer(content, np.uint8).ctypes.data
-    offsets = [tensor.values.ctypes.data - start for tensor in read_model(content).tensors() if tensor.is_constant]
+    offsets = [
+        tensor.values.ctypes.data - start for tensor in read_model(content).tensors() if tensor.is_constant
+    ]
     assert len(offsets) == 4
     assert all(offset % 16 == 0 for offset in offsets)

@@ -20,6 +20,7 @@ from tfq_post.job import Job
 from tfq_post.options import Options
 from tfq_post.plan.names import resolve_pins
 from tfq_post.plan.ranges import Ranges
+from tfq_post.transform.shrink_masks import shrink_masks
 
 
 @dataclass
@@ -27,9 +28,32 @@ class Calibration:
     statistics: Statistics | None = None
     samples: dict[Graph, list[Sample]] = field(default_factory=dict)  # with their state filled in
     snapshots: dict[Graph, Snapshots] = field(default_factory=dict)  # for tuning
+    ranges: Ranges = field(default_factory=Ranges)
 
 
-def calibrate(job: Job, for_tuning: bool) -> Calibration:
+def calibrate(job: Job) -> Calibration:
+    options = job.options
+    check_needs(job)
+    # With no samples held out, nothing could show that tuning helps.
+    can_tune = options.tune and any(feed.held_out for feed in job.feeds.values())
+    calibration = gather(job, can_tune and options.scheme != "float16")
+    ranges = estimate_ranges(job.model, calibration.statistics, options)
+    if options.is_integer:
+        known = {
+            t: extent
+            for t in job.model.tensors()
+            if t.is_activation and (extent := ranges.free(t, options.scheme))
+        }
+        lowest, highest = LIMITS[options.scheme]
+        masked = shrink_masks(job.model, known, highest - lowest)
+        ranges = replace(ranges, measured={**ranges.measured, **masked})
+        for snapshots in calibration.snapshots.values():
+            for tensor in masked:
+                snapshots.pop(tensor, None)
+    return replace(calibration, ranges=ranges)
+
+
+def gather(job: Job, for_tuning: bool) -> Calibration:
     options = job.options
     if options.statistics is not None:
         given = options.statistics
@@ -48,7 +72,7 @@ def calibrate(job: Job, for_tuning: bool) -> Calibration:
         graphs = [graph for graph in job.runnable.graphs if graph in samples]
         snapshots = {graph: Snapshots(graph, len(samples[graph])) for graph in graphs}
     statistics = measure(job.runnable, fingerprint(job.source.model), samples, snapshots)
-    if job.keras:
+    if job.keras and options.is_integer:
         statistics = job.keras.with_layer_ranges(statistics, samples[job.model.graphs[0]])
     return Calibration(statistics, samples, snapshots)
 
@@ -87,8 +111,16 @@ def require_samples(job: Job, purpose: str) -> None:
         raise QuantizationError(f"{purpose} needs calibration data, and none was given.")
 
 
-def check_ranges_can_be_found(job: Job) -> None:
+def check_needs(job: Job) -> None:
+    """Raise if the options need samples or labels that were not given."""
     options = job.options
+    held_out = [sample for feed in job.feeds.values() for sample in feed.held_out]
+    if options.has_accuracy_budget and not held_out:
+        raise QuantizationError("An accuracy budget needs samples to measure it on. Give validation_data.")
+    if options.max_drop is not None and not any(label is not None for label in held_out[0].labels):
+        raise QuantizationError(
+            "max_drop needs labels: give (x, y) as validation_data. Without labels, use min_sqnr."
+        )
     has_fallback = options.statistics is not None or options.default_range or options.ranges
     needs_ranges = options.is_integer and any(tensor.is_activation for tensor in job.model.tensors())
     if needs_ranges and not has_fallback and not has_fake_quant(job.model):

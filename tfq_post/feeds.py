@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfq_post.calibrate.samples import Drawer, Interface, Sample, made_up_samples
+from tfq_post.calibrate.samples import Drawer, Interface, Sample, made_up_samples, restarted
 from tfq_post.calibrate.split import WildSample, find_wild, hold_out, in_canonical_order
 from tfq_post.calibrate.spool import Spool
 from tfq_post.errors import QuantizationError, suggest
@@ -16,6 +16,7 @@ from tfq_post.plan.names import resolve_state
 
 # Where the validation samples came from, as the report words it.
 GIVEN, HELD_OUT, CALIBRATION, RANDOM = "validation_data", "held out", "calibration", "random"
+_ENOUGH_TO_SEARCH = 48
 
 
 @dataclass
@@ -27,6 +28,12 @@ class Feed:
     validation: list[Sample] = field(default_factory=list)
     validation_origin: str = RANDOM
     wild: list[WildSample] = field(default_factory=list)
+    searched: list[Sample] = field(default_factory=list)  # for a budget's search; none of them validates
+
+    @property
+    def guarding(self) -> list[Sample]:
+        """The samples that decide between tuned and plain: those that a budget's final figure does not use."""
+        return hold_out(self.held_out, 2)[0] if len(self.held_out) >= 2 * _ENOUGH_TO_SEARCH else self.held_out
 
     @property
     def ordinary(self) -> list[Sample]:
@@ -58,7 +65,18 @@ def draw_feeds(
             _divide(feed, drawn, calibrates, judges)
         else:
             feed.validation = made_up_samples(feed.interface, 4)
+        if options.has_budget:
+            _set_aside_for_search(feed)
     return feeds
+
+
+def _set_aside_for_search(feed: Feed) -> None:
+    searched, final = hold_out(feed.held_out, 2)
+    feed.searched = searched if final else []
+    feed.validation = final or feed.validation
+    # Calibration samples flatter a tuned model a little, so they only make up the numbers.
+    feed.searched += restarted(feed.ordinary[: max(_ENOUGH_TO_SEARCH - len(feed.searched), 0)])
+    feed.searched = feed.searched or feed.validation
 
 
 def _divide(feed: Feed, drawn: list[Sample], calibrates: bool, judges: bool) -> None:

@@ -56,7 +56,7 @@ class Job:
         if self.unrunnable or narrow:
             reference = Written(self.runnable, write_model(self.runnable))
         interfaces = [feed.interface for feed in self.feeds.values()]
-        return Judge(reference, interfaces, self.options.metric, self.keras.metric if self.keras else None)
+        return Judge(reference, interfaces, self.options.metric, self.source.metric)
 
     def samples(self, role: str) -> dict[int, list[Sample]]:
         """One of the feeds' lists, by the position of its entry."""
@@ -70,7 +70,9 @@ def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Jo
     data = peeked.resumed() if peeked is not data else data
     check_float(source)
     graph = normalize(source.model, options)
-    calibrates = options.statistics is None and (options.is_integer or options.tune)
+    calibrates = options.statistics is None and (
+        options.is_integer or (options.tune and options.scheme != "float16")
+    )
     feeds = draw_feeds(graph, data, options, calibrates, judges)
     simplify(
         graph, {key: feed.calibration or feed.validation for key, feed in feeds.items()}, options, target
@@ -79,4 +81,5 @@ def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Jo
     if source.keras and not job.unrunnable:
         job.keras = KerasLink(source.keras, graph, next(iter(feeds.values())))
         job.findings += job.keras.findings
+    target.check_runs(graph)
     return job

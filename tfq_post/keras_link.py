@@ -28,9 +28,7 @@ _FAITHFUL_SQNR, _FAITHFUL_SQNR_WITH_FAKE_QUANT = 50.0, 20.0
 class KerasLink:
     def __init__(self, wrapped: KerasModel, model: Model, feed: Feed) -> None:
         from tfq_post.keras.activations import LayerWatcher
-        from tfq_post.keras.metric import compiled_metric
 
-        self.metric = compiled_metric(wrapped)
         self.graph = model.graphs[0]
         samples = (feed.ordinary or feed.validation)[:_PROBES]
         probes = [sample.filled(self.graph.inputs) for sample in samples]

@@ -49,7 +49,7 @@ class Options:
     unroll: int = 16
     max_drop: float | None = None
     min_sqnr: float | None = None
-    max_weight_bytes: int | None = None
+    max_bytes: int | None = None
     metric: str | Callable | None = None
     sensitivity: bool | None = None
     target: str = "litert"
@@ -70,6 +70,10 @@ class Options:
         return self.weight_bits or (4 if self.scheme == "blockwise" else 8)
 
     @property
+    def wants_four_bits(self) -> bool:
+        return self.bits == 4 or "int4" in self.overrides.values() or self.max_bytes is not None
+
+    @property
     def io_type(self) -> str:
         return self.io or (self.scheme if self.is_integer else "float")
 
@@ -79,7 +83,7 @@ class Options:
 
     @property
     def has_budget(self) -> bool:
-        return self.has_accuracy_budget or self.max_weight_bytes is not None
+        return self.has_accuracy_budget or self.max_bytes is not None
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -189,7 +193,7 @@ def _anything(name: str, value: Any) -> Any:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("tune", "dynamic_batch", "sensitivity", "integer_only", "per_tensor_dense"), _flag),
-    **dict.fromkeys(("samples", "validation_samples", "max_weight_bytes"), _whole(1)),
+    **dict.fromkeys(("samples", "validation_samples", "max_bytes"), _whole(1)),
     **dict.fromkeys(("validation_data", "statistics"), _anything),
     "safe_mode": _flag,
     "verbose": lambda name, value: bool(value),
@@ -210,10 +214,12 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 def _check_combination(options: Options) -> None:
     scheme = options.scheme
-    four_bit = options.bits == 4 or "int4" in options.overrides.values() or options.max_weight_bytes
     keeps_floats = f"scheme={scheme!r} keeps activations in float, so"
     conflicts = [
-        (scheme in ("uint8", "float16") and four_bit, f"scheme={scheme!r} has no 4-bit weights. Use 'int8'."),
+        (
+            scheme in ("uint8", "float16") and options.wants_four_bits,
+            f"scheme={scheme!r} has no 4-bit weights. Use 'int8'.",
+        ),
         (
             scheme == "blockwise" and options.bits == 8,
             "The blockwise kernel takes only 4-bit weights. For 8 bits use scheme='subchannel'.",
@@ -231,8 +237,8 @@ def _check_combination(options: Options) -> None:
             f"{keeps_floats} no layer can be 'int16'. Use 'float', 'int8' or 'int4'.",
         ),
         (
-            options.max_weight_bytes and options.has_accuracy_budget,
-            "Give either max_weight_bytes or an accuracy budget (max_drop, min_sqnr), not both.",
+            options.max_bytes and options.has_accuracy_budget,
+            "Give either max_bytes or an accuracy budget (max_drop, min_sqnr), not both.",
         ),
     ]
     for applies, message in conflicts:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from tfq_post.building import CandidateBuilder
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.calibration import calibrate, check_ranges_can_be_found, estimate_ranges, require_samples
+from tfq_post.calibration import calibrate, check_needs, estimate_ranges, gather, require_samples
 from tfq_post.job import open_job
 from tfq_post.options import parse_options
 from tfq_post.progress import showing
 from tfq_post.result import Result
-from tfq_post.tune.candidate import Candidate
 from tfq_post.validation import validate, warn_loudly
 
 
@@ -24,16 +24,14 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     settings = parse_options(options)
     with showing(settings.verbose):
         job = open_job(model, data, settings)
-        check_ranges_can_be_found(job)
-        calibration = calibrate(job, for_tuning=False)
-        ranges = estimate_ranges(job.model, calibration.statistics, settings)
-        candidate = Candidate(
-            job.model, ranges, job.planner.plan(job.model, ranges), settings.io_type, job.unrunnable
-        )
-        report = validate(job, calibration, candidate)
+        calibration = calibrate(job)
+        outcome = CandidateBuilder(job, calibration).best()
+        report = validate(job, calibration, outcome)
     warn_loudly(report)
     restructure = job.source.keras.restructure if job.source.keras else None
-    return Result(candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure)
+    return Result(
+        outcome.candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure
+    )
 
 
 def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
@@ -42,7 +40,7 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
     with showing(settings.verbose):
         job = open_job(model, data, settings, judges=False)
         require_samples(job, "collect_statistics")
-        statistics = calibrate(job, for_tuning=False).statistics
+        statistics = gather(job, for_tuning=False).statistics
     assert statistics is not None
     return statistics
 
@@ -51,5 +49,5 @@ def rehearse(model: Any, data: Any, **options: Any) -> None:
     """Raise now whatever `quantize` would raise for these data and options, whatever the weights become."""
     settings = parse_options(options)
     job = open_job(model, data, settings)
-    check_ranges_can_be_found(job)
+    check_needs(job)
     job.planner.choose(job.model, estimate_ranges(job.model, None, settings))

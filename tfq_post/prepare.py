@@ -17,7 +17,9 @@ from tfq_post.transform.fold_constants import fold_constants, fold_float16
 from tfq_post.transform.fold_fake_quant import fold_fake_quant
 from tfq_post.transform.fuse import fuse
 from tfq_post.transform.inline_composites import inline_composites
+from tfq_post.transform.integer_ids import retype_id_inputs
 from tfq_post.transform.prune import prune
+from tfq_post.transform.rewrite_ops import rewrite_ops
 
 # Their results, and so the shapes after them, are known only once the graph has run.
 _SHAPES_AT_RUN_TIME = frozenset({"SHAPE", "WHILE", "IF"})
@@ -30,6 +32,8 @@ def normalize(source: Model, options: Options) -> Model:
     inline_composites(model)
     fold_float16(model)
     fold_fake_quant(model, keep_ranges=options.is_integer)
+    if options.io_type != "float":
+        retype_id_inputs(model)
     verify(model)
     return model
 
@@ -42,6 +46,8 @@ def simplify(
     _settle_shapes(model, examples)
     if fold_constants(model, evaluate):
         fold_fake_quant(model, keep_ranges=options.is_integer)
+    if options.is_integer:
+        rewrite_ops(model, lambda op: not target.has_kernel(op.kind, options.scheme))
     prune(model)
     fuse(model, named_tensors(model, options))
     verify(model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from tfq_post.graph.write import write_model
 from tfq_post.options import Options
 from tfq_post.progress import stage
 from tfq_post.runtime.quiet import captured_native_output
+from tfq_post.validate.metrics import Metric
 
 if TYPE_CHECKING:
     from tfq_post.keras.wrapper import KerasModel
@@ -29,7 +30,7 @@ class Source:
     content: bytes | Path  # what an interpreter loads
     size: int
     keras: KerasModel | None = None
-    remarks: list[str] = field(default_factory=list)
+    metric: Metric | None = None  # the one that it was compiled with
 
 
 def open_source(model: Any, data: Any, options: Options) -> Source:
@@ -48,9 +49,12 @@ def open_source(model: Any, data: Any, options: Options) -> Source:
     with stage("Exporting the float model"):
         with captured_native_output():
             from tfq_post.keras.export import export
+            from tfq_post.keras.metric import compiled_metric
         graph, keras_model = export(model, data, options)
     content = write_model(graph)
-    return Source(read_model(content), content, len(content), keras_model)
+    return Source(
+        read_model(content), content, len(content), keras_model, keras_model and compiled_metric(keras_model)
+    )
 
 
 def needs_tensorflow(path: Path) -> bool:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from tfq_post.calibration import Calibration
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
 from tfq_post.feeds import RANDOM
-from tfq_post.graph.model import Model, Tensor
 from tfq_post.job import Job
+from tfq_post.tune.budget import Outcome, goal_text, is_met
 from tfq_post.tune.candidate import Candidate
+from tfq_post.tune.sensitivity import Sensitivity
 from tfq_post.validate import findings
 from tfq_post.validate.conformance import violations
-from tfq_post.validate.describe import describe_float_ops, describe_layers, describe_ports
-from tfq_post.validate.records import Finding
+from tfq_post.validate.describe import describe_float_ops, describe_layers, describe_ports, quantized_ports
+from tfq_post.validate.records import Budget, Finding
 from tfq_post.validate.report import Report
+from tfq_post.validate.runtimes import RuntimeChecks
+
+_ANALYSED = 48
 
 
-def validate(job: Job, calibration: Calibration, candidate: Candidate) -> Report:
-    options, shipped = job.options, candidate.shipped
+def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
+    options, candidate, shipped = job.options, outcome.candidate, outcome.candidate.shipped
     if problems := violations(candidate.content, job.target):
         raise QuantizationError(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
@@ -45,9 +52,21 @@ def validate(job: Job, calibration: Calibration, candidate: Candidate) -> Report
         layers=describe_layers(shipped.model, candidate.plan.choices, calibration.statistics),
         changed_samples=comparison.changed,
     )
-    report.findings = sorted(
-        _findings(job, candidate, report), key=lambda finding: finding.severity != "warning"
-    )
+    if options.has_budget:
+        met = is_met(comparison, options) and len(candidate.content) <= (options.max_bytes or math.inf)
+        report.budget = Budget(
+            goal_text(options), met, outcome.overrides, sum(map(len, job.samples("searched").values()))
+        )
+    checks = RuntimeChecks(job.judge, candidate.testable, samples[0])
+    report.runtimes = list(checks.for_target(options.target))
+    report.findings = findings.by_severity([*_findings(job, candidate, report), *checks.findings])
+    if options.sensitivity is not False:
+        # Until it runs, this holds on to the model and a few samples, and to nothing else of the job.
+        few = {entry: drawn[:_ANALYSED] for entry, drawn in samples.items()}
+        sensitivity = Sensitivity(replace(candidate), job.planner, job.judge.interfaces, few)
+        report.pending_analysis = partial(sensitivity.annotate, original=job.model, known=outcome.alone)
+    if options.sensitivity or outcome.alone:
+        report.sensitivity()
     return report
 
 
@@ -57,7 +76,7 @@ def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Findin
     entries = candidate.testable.model.entries
     for number, (feed, entry) in enumerate(zip(job.feeds.values(), entries)):
         if job.options.is_integer and feed.validation_origin != RANDOM:
-            inputs, outputs = _quantized_ports(candidate.testable.model, number)
+            inputs, outputs = quantized_ports(entry.graph)
             calibration = feed.ordinary if feed.validation_origin == "validation_data" else []
             yield from findings.input_findings(feed.interface, inputs, calibration, feed.validation)
             yield from findings.output_saturation(
@@ -66,27 +85,11 @@ def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Findin
         if feed.calibration:
             yield from findings.wild_findings(feed.wild, feed.interface, job.options.tune)
     yield from findings.clash_findings(candidate.model, candidate.plan)
-    yield from findings.accuracy_findings(report)
-    yield from findings.sample_findings(report)
-    yield from findings.island_findings(report)
+    yield from findings.outcome_findings(report)
     yield from findings.weight_findings(candidate.model, candidate.plan)
     if missing := [op for op in job.unrunnable if op.kind == "CUSTOM"]:
         message = f"The interpreter lacks the custom op {missing[0].custom_code!r}: nothing from there on was run or measured."
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")
-
-
-def _quantized_ports(model: Model, entry: int) -> tuple[list[Tensor], list[Tensor]]:
-    """An entry's inputs and outputs, seen from inside any adaptors."""
-    graph = model.entries[entry].graph
-    readers, producers = graph.sole_readers(), graph.producers()
-    inputs = [
-        readers[t].output if t in readers and readers[t].kind == "QUANTIZE" else t for t in graph.inputs
-    ]
-    outputs = [
-        producers[t].input(0) if t in producers and producers[t].kind == "DEQUANTIZE" else t
-        for t in graph.outputs
-    ]
-    return inputs, outputs
 
 
 def warn_loudly(report: Report) -> None:

@@ -20,7 +20,10 @@ def load(folder):
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
 
     return [
-        (read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28), read(f"{part}-labels-idx1-ubyte.gz", 8))
+        (
+            read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28),
+            read(f"{part}-labels-idx1-ubyte.gz", 8),
+        )
         for part in ("train", "t10k")
     ]
 
@@ -53,7 +56,9 @@ def main():
         every=1,
         report=arguments.out / "fashion_mnist.html",
     )
-    model.fit(x_train[..., None], y_train, batch_size=128, epochs=arguments.epochs, verbose=2, callbacks=[callback])
+    model.fit(
+        x_train[..., None], y_train, batch_size=128, epochs=arguments.epochs, verbose=2, callbacks=[callback]
+    )
 
 
 if __name__ == "__main__":

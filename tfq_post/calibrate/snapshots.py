@@ -12,24 +12,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfq_post.graph.model import Graph, Tensor
+from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.ops.spec import Weighted
 from tfq_post.ops.table import weighted_slots
 
-_MOST_VALUES = 80 << 20
-_RANGE_VALUES = 1 << 18
-_ROWS_PER_WEIGHT = 24
-_FEWEST_ROWS, _MOST_ROWS = 6144, 16384
+_MOST_VALUES = 64 << 20
+_RANGE_VALUES = 1 << 16
+_ROWS_PER_WEIGHT = 32
+_FEWEST_ROWS, _FEWEST_DEPTHWISE_ROWS = 4096, 512
+_MOST_PATCH_VALUES = 8 << 20
 
 
-@dataclass
+@dataclass(frozen=True)
 class Snapshot:
-    rows: np.ndarray  # [samples, rows kept, channels]
+    recorded: np.ndarray  # [samples, rows kept, channels]
     lows: np.ndarray  # [samples, channels]
     highs: np.ndarray
+    rescaling: tuple[np.ndarray, np.ndarray] | None = None  # factor and shift, applied as rows are read
 
-    @property
-    def values(self) -> np.ndarray:
-        return self.rows.reshape(-1, self.rows.shape[-1])
+    def rescaled(self, factor: np.ndarray, shift: np.ndarray) -> Snapshot:
+        return Snapshot(
+            self.recorded, (self.lows - shift) * factor, (self.highs - shift) * factor, (factor, shift)
+        )
+
+    def rows(self, samples: int | None = None, columns: slice = np.s_[:]) -> np.ndarray:
+        """[rows, channels], from the first samples and these of each one's rows."""
+        rows = self.recorded[:samples, columns].reshape(-1, self.recorded.shape[-1])
+        return (rows - self.rescaling[1]) * self.rescaling[0] if self.rescaling else rows
+
+    def columns_for(self, rows: int) -> slice:
+        """The columns that give about this many rows in all."""
+        samples, kept, _ = self.recorded.shape
+        return np.s_[:: max(kept // math.ceil(max(rows, 1) / samples), 1)]
+
+
+def rows_to_fit(op: Op, slots: Weighted) -> int:
+    """How many of a layer's output rows are enough to fit its weights."""
+    weights = op.input(slots.weights)
+    fan_in = weights.size // weights.shape[slots.axis]
+    if op.kind == "DEPTHWISE_CONV_2D":
+        return max(min(_ROWS_PER_WEIGHT * fan_in, _MOST_PATCH_VALUES // weights.size), _FEWEST_DEPTHWISE_ROWS)
+    return min(max(_ROWS_PER_WEIGHT * fan_in, _FEWEST_ROWS), _MOST_PATCH_VALUES // fan_in + 1)
 
 
 @functools.lru_cache(maxsize=512)
@@ -48,8 +71,7 @@ class Snapshots(dict[Tensor, Snapshot]):
         wanted = {tensor: _RANGE_VALUES // tensor.shape[-1] for tensor in tensors}
         for op in graph.ops:
             if (slots := weighted_slots(op)) and op.output in wanted:
-                fan_in = op.input(slots.weights).size // op.output.shape[-1]
-                wanted[op.output] = min(max(_ROWS_PER_WEIGHT * fan_in, _FEWEST_ROWS), _MOST_ROWS)
+                wanted[op.output] = max(wanted[op.output], rows_to_fit(op, slots))
         kept = {
             t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1])
             for t, rows in wanted.items()
@@ -66,12 +88,14 @@ class Snapshots(dict[Tensor, Snapshot]):
         snapshot = self.get(tensor)
         if snapshot is None or index >= self.sample_count:
             return None
-        _, kept, channels = snapshot.rows.shape
+        _, kept, channels = snapshot.recorded.shape
         if value.shape[-1:] != (channels,):
             self.pop(tensor, None)
             return None
         rows = value.reshape(-1, channels)
-        rows.take(row_positions(len(rows), kept, self.sample_count)[index], 0, snapshot.rows[index], "clip")
+        rows.take(
+            row_positions(len(rows), kept, self.sample_count)[index], 0, snapshot.recorded[index], "clip"
+        )
         # NumPy reduces long rows far quicker than short ones, so several go side by side first.
         wide = rows.reshape(-1, channels * _side_by_side(len(rows), channels))
         low, high = snapshot.lows[index], snapshot.highs[index]

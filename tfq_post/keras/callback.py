@@ -21,7 +21,7 @@ from tfq_post.result import Result
 from tfq_post.validate.report import check_suffix
 
 # A budget search at every evaluation would take longer than the epochs between them.
-_FINAL_ONLY = ("max_drop", "min_sqnr", "max_weight_bytes", "verbose")
+_FINAL_ONLY = ("max_drop", "min_sqnr", "max_bytes", "verbose")
 
 
 class QuantizeCallback(keras.callbacks.Callback):

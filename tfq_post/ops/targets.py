@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tfq_post.errors import QuantizationError, suggest
-from tfq_post.graph.model import Op
+from tfq_post.graph.model import Model, Op
 from tfq_post.graph.schema import OP_CODES
-from tfq_post.ops.table import OPS, rank, spec_of
+from tfq_post.ops import edgetpu, micro
+from tfq_post.ops.table import OPS, rank, spec_of, touches_float
 from tfq_post.ops.versions import kernel_version
 from tfq_post.options import SCHEMES, Options
+
+
+_XNNPACK_TIMES = {"int8": 1.0, "uint8": 1.0, "int16": 60.0, "float": 3.0, "conversion": 20.0}
+_MICRO_TIMES = {"int8": 1.0, "int16": 2.0, "conversion": 4.0}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,11 @@ class Target:
     integer_only: bool = False
     per_tensor_dense: frozenset[int] = frozenset()  # the weight widths that need it
     version_caps: Mapping[str, int] = field(default_factory=dict)
+    ops: frozenset[str] = frozenset(OP_CODES)  # in any type, plain integers included
+    static_shapes: bool = False
+    broken_rule: Callable[[Op], str | None] = lambda op: None
+    # Per multiply-add, or per element converted, against int8; see benchmarks/precisions.py.
+    time_per_step: Mapping[str, float] = field(default_factory=lambda: _XNNPACK_TIMES)
 
     def has_kernel(self, kind: str, dtype: str) -> bool:
         return kind in self.kernels.get(dtype, ())
@@ -37,7 +47,26 @@ class Target:
             return f"the {dtype} kernel of {op.kind} takes at most {spec_of(op).most_dimensions} dimensions"
         if self.over_cap(op.kind, version := kernel_version(op, dtype)):
             return f"{dtype} {op.kind} needs op version {version}, above max_op_version"
-        return None
+        return self.broken_rule(op)
+
+    def check_runs(self, model: Model) -> None:
+        """Raise for what no choice of precision can mend: open shapes, and ops on plain integers."""
+        way_out = "Replace the layer, move it out of the model, or use target='litert'."
+        for op in model.ops():
+            if op.kind not in self.ops and not touches_float(op):
+                raise QuantizationError(
+                    f"target={self.name!r} has no {op.label}, which layer {op.layer!r} needs. {way_out}"
+                )
+            if op.kind != "CUSTOM" and not touches_float(op) and self.over_cap(op.kind, op.version):
+                raise QuantizationError(
+                    f"Layer {op.layer!r} needs version {op.version} of {op.kind}, above max_op_version."
+                )
+        for tensor in (tensor for entry in model.entries for tensor in entry.graph.inputs):
+            if self.static_shapes and tensor.is_dynamic:
+                raise QuantizationError(
+                    f"target={self.name!r} needs fixed shapes, but input {tensor.name!r} has {tensor.signature}. "
+                    "Give the model's Input a full shape."
+                )
 
 
 def _litert(dtype: str) -> frozenset[str]:
@@ -52,7 +81,30 @@ LITERT = Target(
     {dtype: _litert(dtype) for dtype in ("int8", "uint8", "int16")},
     _INT4 | {("FULLY_CONNECTED", "int16")},
 )
-TARGETS = {target.name: target for target in (LITERT,)}
+TFLM = Target(
+    "tflm",
+    ("int8", "int16"),
+    {"int8": micro.INT8_KERNELS, "int16": micro.INT16_KERNELS},
+    _INT4,
+    integer_only=True,
+    per_tensor_dense=frozenset({4}),
+    ops=micro.OPS,
+    static_shapes=True,
+    time_per_step=_MICRO_TIMES,
+)
+# What the NPU cannot run falls back to tflite-micro on the CPU. Vela crashes on 4-bit weights.
+ETHOS_U = replace(TFLM, name="ethos-u", int4_kernels=frozenset())
+EDGE_TPU = Target(
+    "edgetpu",
+    ("int8", "uint8"),
+    {dtype: edgetpu.KERNELS & _litert(dtype) for dtype in ("int8", "uint8")},
+    integer_only=True,
+    per_tensor_dense=frozenset({8}),
+    ops=edgetpu.OPS,
+    static_shapes=True,
+    broken_rule=edgetpu.broken_rule,
+)
+TARGETS = {target.name: target for target in (LITERT, TFLM, ETHOS_U, EDGE_TPU)}
 
 
 def target_for(options: Options) -> Target:
@@ -61,6 +113,12 @@ def target_for(options: Options) -> Target:
     if options.scheme not in target.schemes:
         valid = " or ".join(map(repr, target.schemes))
         raise QuantizationError(f"target={target.name!r} cannot run scheme={options.scheme!r}. Use {valid}.")
+    if options.wants_four_bits and not target.int4_kernels:
+        raise QuantizationError(f"target={target.name!r} cannot run 4-bit weights. Use weight_bits=8.")
+    if options.io_type not in ("float", *target.kernels):
+        raise QuantizationError(
+            f"target={target.name!r} cannot take io={options.io_type!r}. Use 'int8' or 'float'."
+        )
     cap = options.max_op_version
     caps = dict.fromkeys(OP_CODES, cap) if isinstance(cap, int) else dict(cap or {})
     for kind in caps.keys() - OP_CODES.keys():

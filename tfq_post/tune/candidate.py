@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from tfq_post.graph.model import Model, Op
+from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.slices import without_ops
 from tfq_post.graph.write import write_model
 from tfq_post.plan.plan import Plan
 from tfq_post.plan.ranges import Ranges
 from tfq_post.transform.lower import lower_for_shipping
+from tfq_post.transform.rescale_channels import Rescaling
 from tfq_post.validate.judge import Written
 
 
@@ -23,6 +24,7 @@ class Candidate:
     io_type: str
     unrunnable: Collection[Op] = ()
     tuning: str = ""
+    rescalings: Mapping[Tensor, Rescaling] = field(default_factory=dict)
 
     @cached_property
     def shipped(self) -> Written:
@@ -37,6 +39,11 @@ class Candidate:
     def content(self) -> bytes:
         assert isinstance(self.shipped.content, bytes)
         return self.shipped.content
+
+    def forget_file(self) -> None:
+        """Free the written bytes; they are made again if needed."""
+        for name in ("shipped", "testable"):
+            vars(self).pop(name, None)
 
     def _written(self, source: Model) -> Written:
         lowered = lower_for_shipping(source, self.plan, self.io_type)

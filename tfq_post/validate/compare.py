@@ -24,6 +24,7 @@ class Comparison:
     noise: float = 0.0
     metric: MetricScore | None = None
     changed: list[ChangedSample] = field(default_factory=list)
+    uncertainty: float = 0.0  # the standard error of `noise`, as a share of it
 
     @property
     def sqnr(self) -> float:
@@ -38,7 +39,13 @@ class Comparison:
     def __add__(self, other: Comparison) -> Comparison:
         changed = sorted(self.changed + other.changed, key=lambda sample: sample.sqnr)[:_MOST_CHANGED]
         energies = self.signal + other.signal, self.noise + other.noise
-        return Comparison(self.outputs + other.outputs, *energies, self.metric or other.metric, changed)
+        return Comparison(
+            self.outputs + other.outputs,
+            *energies,
+            self.metric or other.metric,
+            changed,
+            max(self.uncertainty, other.uncertainty),
+        )
 
 
 def compare_outputs(
@@ -67,7 +74,8 @@ def compare_outputs(
             ChangedSample(samples[index].number, sqnr(signal[index].sum(), noise[index].sum()), *classes)
         )
     score = _metric_score(metric, samples, expected, actual) if metric else None
-    return Comparison(scores, float(signal.sum()), float(noise.sum()), score, changed)
+    uncertainty = noise.sum(1).std() * len(samples) ** 0.5 / max(noise.sum(), 1e-300)
+    return Comparison(scores, float(signal.sum()), float(noise.sum()), score, changed, float(uncertainty))
 
 
 def _comparable(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

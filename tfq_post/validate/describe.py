@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.graph.model import Model, Op, Tensor
+from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.graph.write import stored_size
 from tfq_post.ops.table import touches_float
 from tfq_post.plan.plan import Choice
@@ -108,3 +108,16 @@ def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Stat
             layer.observed, layer.histogram = list(found.range), np.ceil(binned).astype(int).tolist()
         layers.append(layer)
     return layers
+
+
+def quantized_ports(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
+    """A graph's inputs and outputs, seen from inside any adaptors."""
+    readers, producers = graph.sole_readers(), graph.producers()
+    inputs = [
+        readers[t].output if t in readers and readers[t].kind == "QUANTIZE" else t for t in graph.inputs
+    ]
+    outputs = [
+        producers[t].input(0) if t in producers and producers[t].kind == "DEQUANTIZE" else t
+        for t in graph.outputs
+    ]
+    return inputs, outputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,7 +26,27 @@ _RAISE_PRECISION = (
 )
 
 
-def accuracy_findings(report: Report) -> Iterator[Finding]:
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "warning")
+
+
+def outcome_findings(report: Report) -> Iterator[Finding]:
+    """What the report's own figures show."""
+    if report.budget and not report.budget.met:
+        metric = report.metric
+        reached = [
+            f"{min((output.sqnr for output in report.outputs), default=report.sqnr):.1f} dB",
+            f"{report.quantized_bytes:,} bytes",
+        ]
+        reached += [f"a drop of {metric.drop:.4f} in {metric.name}"] if metric else []
+        message = f"The budget ({report.budget.goal}) is not met. The best found has {', '.join(reached)}."
+        yield Finding("budget_missed", "warning", message, "Relax it, give more data, or allow a wider type.")
+    yield from _accuracy_findings(report)
+    yield from _sample_findings(report)
+    yield from _island_findings(report)
+
+
+def _accuracy_findings(report: Report) -> Iterator[Finding]:
     if report.validated_on == "random":
         severity = (
             "warning"
@@ -64,7 +84,7 @@ def accuracy_findings(report: Report) -> Iterator[Finding]:
             yield Finding("poor_accuracy", "warning", message, _RAISE_PRECISION)
 
 
-def sample_findings(report: Report) -> Iterator[Finding]:
+def _sample_findings(report: Report) -> Iterator[Finding]:
     if 0 < report.calibration_samples < _FEW_SAMPLES:
         message = f"Too few samples: only {report.calibration_samples} calibrated the model, so ranges may be too narrow."
         severity = "warning" if report.validated_on == "calibration" else "note"
@@ -188,7 +208,7 @@ def clash_findings(model: Model, plan: Plan) -> Iterator[Finding]:
         )
 
 
-def island_findings(report: Report) -> Iterator[Finding]:
+def _island_findings(report: Report) -> Iterator[Finding]:
     if report.float_ops:
         layers = list(dict.fromkeys(op.layer for op in report.float_ops))
         yield Finding(

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfq_post.errors import printable
+from tfq_post.validate.records import Port
 
 if TYPE_CHECKING:
     from tfq_post.validate.report import Report
@@ -72,13 +73,17 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         )
 
 
-def _detail_rows(report: Report) -> Iterator[tuple[str, str]]:
-    for port in report.ports:
+def port_rows(ports: Iterable[Port]) -> Iterator[tuple[str, str]]:
+    for port in ports:
         params = "" if port.scale is None else f", scale {port.scale:.6g}, zero point {port.zero_point}"
         yield (
             f"{port.role} type",
             f"{port.name}: {port.dtype}{port.shape}{params}{port.note and f' ({port.note})'}",
         )
+
+
+def _detail_rows(report: Report) -> Iterator[tuple[str, str]]:
+    yield from port_rows(report.ports)
     by_reason = defaultdict(list)
     for op in report.float_ops:
         by_reason[op.reason].append(f"{op.layer} ({op.op})")

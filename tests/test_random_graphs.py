@@ -1,0 +1,50 @@
+"""Random graphs from the op table conform, run, and stay near float."""
+
+import numpy as np
+import op_cases
+import pytest
+from graphs import KERNELS, Net, is_all_integer, quantize, worst_sqnr
+
+from tfq_post.ops.table import OPS
+
+# Decisions on rounded values flip now and then, by design; and the reference resolver has no ELU.
+KINDS = sorted(
+    kind
+    for kind in op_cases.CASES
+    if OPS[kind].scale != "compares"
+    and kind not in {"ARG_MAX", "ARG_MIN", "SHAPE", "RANK", "EMBEDDING_LOOKUP", "ELU", "FILL"}
+)
+
+
+def back_in_shape(net, x):
+    """Any tensor as [1, 4, 4, 4] again."""
+    if x.shape == (1, 4, 4, 4):
+        return x
+    return net.op("RESHAPE", net.dense(net.op("RESHAPE", x, [1, x.size]), 64), [1, 4, 4, 4])
+
+
+def random_graph(seed):
+    net = Net(seed)
+    values = [net.input(1, 4, 4, 4)]
+    for kind in net.random.choice(KINDS, net.random.integers(2, 6)):
+        x = values[-1]
+        if kind in op_cases.POSITIVE or kind == "EXP":
+            x = net.add(net.op("LOGISTIC", x), 0.5)
+        result = op_cases.CASES[kind](net, x)
+        result = back_in_shape(net, result[0] if isinstance(result, list) else result)
+        values.append(
+            net.add(result, values[net.random.integers(len(values))]) if net.random.random() < 0.3 else result
+        )
+    return net, net.content(*dict.fromkeys([values[-1], values[net.random.integers(1, len(values))]]))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_graph(seed):
+    net, content = random_graph(seed)
+    options = {"scheme": ["int8", "int8", "int16", "uint8"][seed % 4], "tune": seed % 3 > 0}
+    data = net.data(160, low=0.5, high=2)
+    data[0] = net.random.uniform(-2, 2, data[0].shape).astype(np.float32)
+    written = quantize(content, [x[:128] for x in data], **options).content
+    assert is_all_integer(written) or options["scheme"] == "int16"
+    for kernels in KERNELS:
+        assert worst_sqnr(content, written, [x[128:] for x in data], kernels) > 22

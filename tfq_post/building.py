@@ -1,0 +1,54 @@
+"""The planning step of a job: from calibration to the candidate that will be shipped."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tfq_post.calibration import Calibration
+from tfq_post.job import Job
+from tfq_post.plan.planner import Planner
+from tfq_post.progress import stage
+from tfq_post.tune.budget import BudgetSearch, Outcome
+from tfq_post.tune.candidate import Candidate
+from tfq_post.tune.tuner import Tuner
+
+_GUARD_SAMPLES = 100
+
+
+@dataclass
+class CandidateBuilder:
+    job: Job
+    calibration: Calibration
+
+    def best(self) -> Outcome:
+        job = self.job
+        if not job.options.has_budget:
+            return Outcome(self.build(job.planner), dict(job.options.overrides), {})
+        return BudgetSearch(job.planner, self.build, job.judge, job.samples("searched")).run()
+
+    def build(self, planner: Planner) -> Candidate:
+        job, ranges = self.job, self.calibration.ranges
+        plain = Candidate(
+            job.model, ranges, planner.plan(job.model, ranges), job.options.io_type, job.unrunnable
+        )
+        if not job.options.tune or job.options.scheme == "float16":
+            return plain
+        tuner = Tuner(planner, self.calibration.samples, self.calibration.snapshots)
+        if not self.calibration.snapshots:
+            return replace(
+                tuner.search_scales(plain), tuning="only weight scales were searched: the rest needs samples"
+            )
+        with stage("Tuning"):
+            return self._better(tuner.tune(plain), plain)
+
+    def _better(self, tuned: Candidate, plain: Candidate) -> Candidate:
+        """The guard: tuning must prove itself on samples that it has not seen."""
+        samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in self.job.samples("guarding").items()}
+        before = self.job.judge.score(plain.testable, samples)
+        plain.forget_file()
+        after = self.job.judge.score(tuned.testable, samples)
+        figures = f"{after.sqnr:.1f} dB tuned, {before.sqnr:.1f} dB with plain min/max"
+        keeps = after.distortion < before.distortion
+        chosen = tuned if keeps else plain
+        chosen.tuning = f"{'kept' if keeps else 'dropped'} ({figures})"
+        return chosen

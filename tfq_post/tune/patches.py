@@ -1,0 +1,99 @@
+"""The inputs that a conv or Dense multiplies by its weights, at chosen output positions.
+
+Every layer is seen as independent groups of y = W x + b: one for Dense and conv, one per channel for
+depthwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfq_post.calibrate.snapshots import row_positions
+from tfq_post.graph.model import Op
+from tfq_post.graph.schema import SAME
+
+
+def group_count(op: Op) -> int:
+    if op.kind == "DEPTHWISE_CONV_2D":
+        return op.input(0).shape[-1]
+    return op.input(0).shape[-1] // op.input(1).shape[-1] if op.kind == "CONV_2D" else 1
+
+
+def as_matrices(op: Op, weights: np.ndarray) -> np.ndarray:
+    """Weights as [groups, outputs, inputs]."""
+    rows = (
+        weights.reshape(-1, weights.shape[-1]).T
+        if op.kind == "DEPTHWISE_CONV_2D"
+        else weights.reshape(len(weights), -1)
+    )
+    return rows.reshape(group_count(op), -1, rows.shape[-1])
+
+
+def as_weights(op: Op, matrices: np.ndarray) -> np.ndarray:
+    rows = matrices.reshape(-1, matrices.shape[-1])
+    return np.ascontiguousarray(rows.T if op.kind == "DEPTHWISE_CONV_2D" else rows).reshape(op.input(1).shape)
+
+
+def gather_patches(
+    op: Op, inputs: Sequence[np.ndarray], zero: float, recorded: tuple[int, int], columns: slice
+) -> np.ndarray:
+    """Patches as [groups, samples * rows, inputs], in the inputs' own type.
+
+    `recorded` is the (samples, rows) of the output's snapshot, of whose rows `columns` are wanted.
+    """
+    sample_count, kept = recorded
+    width = op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else inputs[0].shape[-1]
+    tables = {}
+    for shape in {value.shape for value in inputs}:
+        sources = _Sources(op, shape)
+        tables[shape] = sources.of(
+            row_positions(sources.row_count, kept, sample_count)[: len(inputs), columns]
+        )
+    chosen = np.stack([tables[value.shape][index] for index, value in enumerate(inputs)])
+    patches = np.empty((*chosen.shape, width), inputs[0].dtype)
+    for index, value in enumerate(inputs):
+        value.reshape(-1, width).take(chosen[index], 0, patches[index], "clip")
+    patches[chosen < 0] = zero
+    groups, taps = group_count(op), chosen.shape[-1]
+    by_group = patches.reshape(-1, taps, groups, width // groups).transpose(2, 0, 1, 3)
+    return np.ascontiguousarray(by_group).reshape(groups, chosen[..., 0].size, -1)
+
+
+class _Sources:
+    """Maps a row of the output to the rows of the input under each tap, or to -1 for padding."""
+
+    def __init__(self, op: Op, shape: tuple[int, ...]) -> None:
+        self.axes: list[np.ndarray] = []
+        if op.kind == "FULLY_CONNECTED":
+            self.row_count = int(np.prod(shape)) // op.input(1).shape[-1]
+            return
+        self.shape = shape
+        self.axes = [_taps_along(op, axis, shape[axis]) for axis in (1, 2)]
+        self.row_count = shape[0] * len(self.axes[0]) * len(self.axes[1])
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        if not self.axes:
+            return rows[..., None]
+        image, y, x = np.unravel_index(rows, (self.shape[0], *map(len, self.axes)))
+        ys, xs = self.axes[0][y][..., :, None], self.axes[1][x][..., None, :]
+        sources = (image[..., None, None] * self.shape[1] + ys) * self.shape[2] + xs
+        return np.where((ys < 0) | (xs < 0), -1, sources).reshape(*rows.shape, -1)
+
+
+def _taps_along(op: Op, axis: int, size: int) -> np.ndarray:
+    """For each output position on one axis, the input position under each tap."""
+    letter, taps, same = "HW"[axis - 1], op.input(1).shape[axis], op.option("padding") == SAME
+    stride, dilation = op.option(f"stride{letter}"), op.option(f"dilation{letter}Factor", 1)
+    reach = (taps - 1) * dilation + 1
+    if op.kind == "TRANSPOSE_CONV":
+        outputs = op.output.shape[axis] + (size - op.input(2).shape[axis]) * stride
+        before = max((-(-outputs // stride) - 1) * stride + reach - outputs, 0) // 2 if same else 0
+        positions, between = np.divmod(np.arange(outputs)[:, None] + before - np.arange(taps), stride)
+        positions[between > 0] = -1
+    else:
+        outputs = -(-size // stride) if same else (size - reach) // stride + 1
+        before = max((outputs - 1) * stride + reach - size, 0) // 2 if same else 0
+        positions = np.arange(outputs)[:, None] * stride - before + np.arange(taps) * dilation
+    return np.where((positions >= 0) & (positions < size), positions, -1)

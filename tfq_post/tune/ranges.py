@@ -1,0 +1,102 @@
+"""Choosing each activation's range by the error that it causes after its readers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tfq_post.affine import LIMITS, Range
+from tfq_post.calibrate.estimators import least_error_range
+from tfq_post.calibrate.histogram import Histogram
+from tfq_post.calibrate.snapshots import Snapshot
+from tfq_post.graph.model import Graph, Op, Tensor, Use
+from tfq_post.graph.schema import CLAMPS
+from tfq_post.plan.plan import Plan
+from tfq_post.plan.ranges import Ranges
+from tfq_post.tune.curves import Curve, curve_of
+from tfq_post.tune.tails import balanced_ends
+
+_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"})
+# A logit this far below the largest in its row has a probability that rounds to zero.
+_SOFTMAX_DEPTH = 7.0
+_SEARCHED_VALUES = 1 << 17
+
+
+def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapshot], plan: Plan) -> Ranges:
+    """`plan` gives each tensor's type."""
+    uses, producers = graph.uses(), graph.producers()
+    measured = dict(ranges.measured)
+    for tensor, snapshot in snapshots.items():
+        types = [
+            params.dtype
+            for params in (plan.stored.get(tensor), *map(plan.wanted.get, uses[tensor]))
+            if params
+        ]
+        seen = Range(float(snapshot.lows.min()), float(snapshot.highs.max()))
+        if not types or not seen.peak < 1e30:
+            continue
+        steps = max(LIMITS[dtype][1] - LIMITS[dtype][0] for dtype in types)
+        ends = balanced_ends(snapshot.lows.min(1), snapshot.highs.max(1), tensor.size, steps)
+        extent = Range(*map(float, ends)).clamp(_possible(producers.get(tensor)))
+        if tensor in graph.outputs or tensor in graph.inputs:
+            # Users read these directly, and expect their own data to fit.
+            extent = Range.union([extent, seen])
+        if tensor not in graph.inputs:
+            extent = _as_far_as_readers_see(extent, _readers(tensor, uses), snapshot, steps)
+        measured[tensor] = extent
+    return replace(ranges, measured=measured)
+
+
+def _possible(producer: Op | None) -> Range:
+    if producer and producer.kind == "HARD_SWISH":
+        return Range(-0.375, np.inf)
+    name = "NONE" if producer is None else producer.kind if producer.kind in CLAMPS else producer.activation
+    return CLAMPS.get(name, CLAMPS["NONE"])
+
+
+def _readers(tensor: Tensor, uses: Mapping[Tensor, list[Use]]) -> list[Op | Graph]:
+    """Who finally reads the values, past ops that only rearrange them."""
+    found: list[Op | Graph] = []
+    for user, _ in uses[tensor]:
+        if isinstance(user, Op) and user.kind in _RESHAPES:
+            found += [reader for output in user.outputs for reader in _readers(output, uses)]
+        else:
+            found.append(user)
+    return found
+
+
+def _as_far_as_readers_see(extent: Range, readers: list[Op | Graph], snapshot: Snapshot, steps: int) -> Range:
+    ops = [reader for reader in readers if isinstance(reader, Op)]
+    if not ops or len(ops) < len(readers):
+        return extent
+    if (
+        len(ops) == 1
+        and ops[0].kind == "SOFTMAX"
+        and ops[0].input(0).shape[-1] == snapshot.recorded.shape[-1]
+    ):
+        tops = snapshot.rows().max(1)
+        depth = _SOFTMAX_DEPTH + np.log(snapshot.recorded.shape[-1] * steps / 255) / 2
+        return Range(max(extent.low, float(tops.min() - depth / ops[0].option("beta", 1.0))), extent.high)
+    function = _combined_function(ops)
+    if function is None:
+        return extent
+    values, counts = Histogram.of(
+        snapshot.rows(columns=snapshot.columns_for(_SEARCHED_VALUES // snapshot.recorded.shape[-1]))
+    ).points(2)
+    best = least_error_range(np.clip(values, *extent), counts, extent, steps, function)
+    # The search only decides the sides on which the function levels off; elsewhere the tails know better.
+    ends = np.array([best.low, extent.low - extent.span, best.high, extent.high + extent.span])
+    with np.errstate(over="ignore", invalid="ignore"):
+        results = function(ends)
+    flat = np.abs(results[1::2] - results[::2]) < 0.05 * np.abs(results[2] - results[0])
+    return Range(best.low if flat[0] else extent.low, best.high if flat[1] else extent.high)
+
+
+def _combined_function(ops: list[Op]) -> Curve | None:
+    if {op.kind for op in ops} == {"LOGISTIC", "TANH"}:
+        # The gates of a recurrent cell; the logistic is the later to saturate.
+        ops = [min(ops, key=lambda op: op.kind)]
+    found = curve_of(ops[:1] if len({op.kind for op in ops}) == 1 else ops)
+    return found[0] if found else None

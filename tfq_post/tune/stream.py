@@ -1,0 +1,81 @@
+"""The calibration samples on their way through a planned model, a few ops at a time.
+
+There is no simulator: each stretch is written as a small model and run on the real interpreter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tfq_post.calibrate.samples import Sample
+from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.graph.slices import last_reads, slice_model
+from tfq_post.graph.write import write_model
+from tfq_post.plan.plan import Plan
+from tfq_post.runtime.session import Session
+from tfq_post.runtime.workers import share_out, worker_count
+from tfq_post.transform.lower import lower
+
+_MOST_BYTES = 280 << 20
+_FEWEST_SAMPLES = 8
+_WORTH_A_THREAD = 1 << 16
+
+
+class Stream:
+    """Every sample's live tensors at one point of the graph, in their planned types."""
+
+    def __init__(self, graph: Graph, plan: Plan, samples: Sequence[Sample]) -> None:
+        self.graph, self.plan, self.position = graph, plan, 0
+        self.last_reads = last_reads(graph)
+        self.positions = {op: position for position, op in enumerate(graph.ops)}
+        self.count = min(len(samples), max(_MOST_BYTES // self._peak_bytes(), _FEWEST_SAMPLES))
+        self.values: dict[Tensor, list] = {tensor: [] for tensor in graph.inputs}
+        for sample in samples[: self.count]:
+            for tensor, value in zip(graph.inputs, sample.filled(graph.inputs)):
+                self.values[tensor].append(
+                    plan.stored[tensor].quantize(value) if tensor in plan.stored else value
+                )
+
+    def _peak_bytes(self) -> int:
+        changes = np.zeros(len(self.graph.ops) + 2, int)
+        made = [(0, t) for t in self.graph.inputs] + [
+            (i + 1, t) for i, op in enumerate(self.graph.ops) for t in op.outputs
+        ]
+        for position, tensor in made:
+            params = self.plan.stored.get(tensor)
+            size = tensor.size * (np.dtype(params.dtype).itemsize if params else 4)
+            changes[position] += size
+            changes[self.last_reads.get(tensor, position) + 1] -= size
+        return max(int(changes.cumsum().max()), 1)
+
+    def advance_to(self, op: Op) -> None:
+        start, self.position = self.position, self.positions[op]
+        ops = self.graph.ops[start : self.position]
+        outputs = [t for each in ops for t in each.outputs if self.last_reads.get(t, -1) >= self.position]
+        if not outputs:
+            return
+        part = slice_model(ops, outputs)
+        content = write_model(lower(part, self.plan))
+        inputs = [self.values[tensor] for tensor in part.graphs[0].inputs]
+        self.values = {
+            t: values for t, values in self.values.items() if self.last_reads.get(t, -1) >= self.position
+        }
+        spent = [values for values in inputs if not any(values is kept for kept in self.values.values())]
+        results: list[list] = [[None] * self.count for _ in outputs]
+        has_state = any(tensor.is_variable for tensor in part.tensors())
+
+        def work(indices: Iterator[int]) -> None:
+            session = Session(content)
+            for index in indices:
+                if has_state:
+                    session.reset()
+                for found, value in zip(results, session.run([values[index] for values in inputs])):
+                    found[index] = value
+                for values in spent:
+                    values[index] = None
+
+        heavy = sum(tensor.size for each in ops for tensor in each.operands + each.outputs) > _WORTH_A_THREAD
+        share_out(work, self.count, worker_count(2 * len(content)) if heavy else 1)
+        self.values |= zip(outputs, results)
