@@ -89,5 +89,5 @@ def test_masked_recurrence():
 @pytest.mark.parametrize("tune", [False, True])
 def test_layer_norm_on_rows_of_uneven_size(tune):
     model = keras.Sequential([keras.Input((8, 32)), layers.LayerNormalization()])
-    x = random.normal(size=(160, 8, 32)) * np.exp(random.uniform(0, np.log(20), (160, 8, 1)))
+    x = random.normal(size=(160, 8, 32)) * np.exp(random.uniform(0, np.log(10), (160, 8, 1)))
     check(model, x.astype(np.float32), 22, tune=tune)

@@ -10,7 +10,6 @@ from tfq_post.plan.planner import Planner
 from tfq_post.progress import stage
 from tfq_post.tune.budget import BudgetSearch, Outcome
 from tfq_post.tune.candidate import Candidate
-from tfq_post.tune.tuner import Tuner
 
 _GUARD_SAMPLES = 100
 
@@ -33,6 +32,9 @@ class CandidateBuilder:
         )
         if not job.options.tune or job.options.scheme == "float16":
             return plain
+        # SciPy takes a moment to load, which a run without tuning is spared.
+        from tfq_post.tune.tuner import Tuner
+
         tuner = Tuner(planner, self.calibration.samples, self.calibration.snapshots)
         if not self.calibration.snapshots:
             return replace(

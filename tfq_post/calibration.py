@@ -18,8 +18,10 @@ from tfq_post.errors import QuantizationError
 from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.job import Job
 from tfq_post.options import Options
+from tfq_post.plan.hazards import index_carriers
 from tfq_post.plan.names import resolve_pins
 from tfq_post.plan.ranges import Ranges
+from tfq_post.transform.rescale_comparisons import rescale_comparisons
 from tfq_post.transform.shrink_masks import shrink_masks
 
 
@@ -46,7 +48,9 @@ def calibrate(job: Job) -> Calibration:
         }
         lowest, highest = LIMITS[options.scheme]
         masked = shrink_masks(job.model, known, highest - lowest)
-        ranges = replace(ranges, measured={**ranges.measured, **masked})
+        exempt = {*index_carriers(job.model), *job.unrunnable}
+        compared = rescale_comparisons(job.model, {**known, **ranges.pinned}, options.scheme, exempt)
+        ranges = replace(ranges, measured={**ranges.measured, **masked, **compared})
         for snapshots in calibration.snapshots.values():
             for tensor in masked:
                 snapshots.pop(tensor, None)

@@ -33,7 +33,7 @@ class Job:
     keras: KerasLink | None = None
     findings: list[Finding] = field(default_factory=list)
 
-    @cached_property
+    @property
     def runnable(self) -> Model:
         """The model, up to any custom op that the interpreter lacks."""
         return without_ops(self.model, self.unrunnable)

@@ -17,9 +17,10 @@ from tfq_post.transform.fold_constants import fold_constants, fold_float16
 from tfq_post.transform.fold_fake_quant import fold_fake_quant
 from tfq_post.transform.fuse import fuse
 from tfq_post.transform.inline_composites import inline_composites
-from tfq_post.transform.integer_ids import retype_id_inputs
+from tfq_post.transform.integer_ids import drop_negative_ids, retype_id_inputs
 from tfq_post.transform.prune import prune
 from tfq_post.transform.rewrite_ops import rewrite_ops
+from tfq_post.transform.share_differences import share_differences
 
 # Their results, and so the shapes after them, are known only once the graph has run.
 _SHAPES_AT_RUN_TIME = frozenset({"SHAPE", "WHILE", "IF"})
@@ -46,7 +47,10 @@ def simplify(
     _settle_shapes(model, examples)
     if fold_constants(model, evaluate):
         fold_fake_quant(model, keep_ranges=options.is_integer)
+    if "SELECT" not in target.ops:
+        drop_negative_ids(model)
     if options.is_integer:
+        share_differences(model)
         rewrite_ops(model, lambda op: not target.has_kernel(op.kind, options.scheme))
     prune(model)
     fuse(model, named_tensors(model, options))
@@ -84,7 +88,10 @@ def _settle_shapes(model: Model, examples: Mapping[Graph, Sequence[Sample]]) -> 
         )
         runnable = must_run and not any(op.kind == "CALL_ONCE" for op in graph.ops)
         inputs = examples[graph][0].filled(graph.inputs) if runnable else None
+        open_axes = {axis for t in graph.inputs for axis, size in enumerate(t.signature or ()) if size < 0}
         for tensor, shape in true_shapes(graph, inputs).items():
-            static = not any(port.is_dynamic for port in graph.inputs) and not must_run
-            fits = tensor.signature is not None and len(tensor.signature) == len(shape)
-            tensor.shape, tensor.signature = shape, tensor.signature if fits and not static else None
+            signature = tensor.signature if must_run and len(tensor.signature or ()) == len(shape) else None
+            # Old converters left every size open when only the batch was.
+            if signature and open_axes == {0} and signature[0] < 0:
+                signature = (-1, *shape[1:])
+            tensor.shape, tensor.signature = shape, signature

@@ -10,7 +10,7 @@ from tfq_post.affine import Range
 from tfq_post.calibrate.statistics import TensorStatistics
 
 _PERCENTILE = 99.99
-_SHRINKS = np.geomspace(1, 1 / 64, 97)
+_SHRINKS = np.geomspace(1, 1 / 64, 65)
 
 
 def min_max(found: TensorStatistics, steps: int) -> Range:

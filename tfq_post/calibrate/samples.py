@@ -161,13 +161,6 @@ class Drawer:
     def _batch(self, item: Any, first: int) -> _Batch:
         specs = self.interface.inputs
         x, y = split_labels(item, sum(not spec.is_state for spec in specs))
-        if (
-            isinstance(item, tuple)
-            and len(item) == len(specs) > 1
-            and self.interface.feedback
-            and y is not None
-        ):
-            x, y = list(item), None
         values = arrange(x, specs, first)
         if all(value is None for value in values):
             raise QuantizationError(f"Sample {first} is None; expected an array for input {specs[0].name!r}.")
@@ -233,14 +226,20 @@ class Drawer:
         labels = tuple(None if part is None else np.array(taken(part, size)) for part in batch.labels)
         stateful = self.interface.has_memory or any(array is None for array in arrays)
         continues = stateful and bool(pick % batch.sequence_length if batch.sequence_length else number)
-        checksum = 0
-        for array in arrays:
-            if array is not None and not array.dtype.hasobject:
-                checksum = zlib.crc32(array.data, checksum)
+        checksum = zlib.crc32(b"".join(_digest(array) for array in arrays if array is not None))
         kept = tuple(
             self.spool.keep(array) if self.spool and array is not None else array for array in arrays
         )
         return Sample(number, kept, labels, continues, checksum)
+
+
+def _digest(array: np.ndarray) -> bytes:
+    """Bytes that tell one sample from another; summing stretches is far quicker than hashing them all."""
+    if array.dtype.hasobject:
+        return repr(array.tolist()).encode()
+    raw = array.reshape(-1).view(np.uint8)
+    whole = raw.size - raw.size % 2048 if raw.size > 1 << 16 else 0
+    return raw[:whole].view(np.uint64).reshape(-1, 256).sum(1).tobytes() + raw[whole:].tobytes()
 
 
 def sequences_of(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -255,7 +254,7 @@ def sequences_of(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 def restarted(samples: Sequence[Sample]) -> list[Sample]:
     """Samples cut out of a sequence, as a sequence of their own."""
-    return [replace(sample, continues=False) for sample in samples[:1]] + list(samples[1:])
+    return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(samples[1:])
 
 
 def made_up_samples(interface: Interface, count: int) -> list[Sample]:

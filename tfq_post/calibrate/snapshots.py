@@ -35,15 +35,24 @@ class Snapshot:
             self.recorded, (self.lows - shift) * factor, (self.highs - shift) * factor, (factor, shift)
         )
 
-    def rows(self, samples: int | None = None, columns: slice = np.s_[:]) -> np.ndarray:
-        """[rows, channels], from the first samples and these of each one's rows."""
-        rows = self.recorded[:samples, columns].reshape(-1, self.recorded.shape[-1])
-        return (rows - self.rescaling[1]) * self.rescaling[0] if self.rescaling else rows
+    def positions(self, row_count: int) -> np.ndarray:
+        """[samples, rows kept]: where the rows come from, in a tensor that has this many."""
+        return _row_positions(row_count, *self.recorded.shape[:2])
 
-    def columns_for(self, rows: int) -> slice:
-        """The columns that give about this many rows in all."""
-        samples, kept, _ = self.recorded.shape
-        return np.s_[:: max(kept // math.ceil(max(rows, 1) / samples), 1)]
+    def rows(self, samples: slice, columns: slice) -> np.ndarray:
+        """[rows, channels], from these samples and these of each one's rows."""
+        rows = self.recorded[samples, columns].reshape(-1, self.recorded.shape[-1])
+        if self.rescaling:
+            rows = rows - self.rescaling[1]
+            rows *= self.rescaling[0]
+        return rows
+
+    def columns_for(self, rows: int, samples: int) -> slice:
+        """The columns that give about this many rows over so many samples."""
+        return np.s_[:: max(self.recorded.shape[1] // math.ceil(max(rows, 1) / samples), 1)]
+
+    def some_rows(self, rows: int) -> np.ndarray:
+        return self.rows(np.s_[:], self.columns_for(rows, len(self.recorded)))
 
 
 def rows_to_fit(op: Op, slots: Weighted) -> int:
@@ -56,7 +65,7 @@ def rows_to_fit(op: Op, slots: Weighted) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def row_positions(row_count: int, kept: int, sample_count: int) -> np.ndarray:
+def _row_positions(row_count: int, sample_count: int, kept: int) -> np.ndarray:
     """Which rows each sample gives: one at random from each of `kept` equal stretches."""
     edges = np.arange(kept + 1) * row_count // kept
     jitter = np.random.default_rng(row_count).random((sample_count, kept))
@@ -83,30 +92,26 @@ class Snapshots(dict[Tensor, Snapshot]):
                 np.zeros(shape, "f"), np.zeros(shape[::2], "f"), np.zeros(shape[::2], "f")
             )
 
-    def record(self, index: int, tensor: Tensor, value: np.ndarray) -> tuple[float, float] | None:
-        """Note one sample's value, and return its extremes, which come free."""
+    def record(self, indices: list[int], tensor: Tensor, values: np.ndarray) -> tuple[float, float] | None:
+        """Note these samples' values, stacked, and return their extremes, which come free."""
         snapshot = self.get(tensor)
-        if snapshot is None or index >= self.sample_count:
+        if snapshot is None or max(indices) >= self.sample_count:
             return None
-        _, kept, channels = snapshot.recorded.shape
-        if value.shape[-1:] != (channels,):
+        count, channels = len(values), snapshot.recorded.shape[-1]
+        if values.shape[1:][-1:] != (channels,):
             self.pop(tensor, None)
             return None
-        rows = value.reshape(-1, channels)
-        rows.take(
-            row_positions(len(rows), kept, self.sample_count)[index], 0, snapshot.recorded[index], "clip"
-        )
+        rows = values[0].size // channels
+        positions = snapshot.positions(rows)[indices] + np.arange(count)[:, None] * rows
+        snapshot.recorded[indices] = values.reshape(-1, channels).take(positions, 0)
         # NumPy reduces long rows far quicker than short ones, so several go side by side first.
-        wide = rows.reshape(-1, channels * _side_by_side(len(rows), channels))
-        low, high = snapshot.lows[index], snapshot.highs[index]
-        for extreme, found in ((np.minimum, low), (np.maximum, high)):
-            extreme.reduce(
-                wide if wide.shape == rows.shape else extreme.reduce(wide).reshape(-1, channels), out=found
-            )
-        return np.minimum.reduce(low), np.maximum.reduce(high)
+        wide = values.reshape(count, -1, channels * _side_by_side(rows, channels))
+        lows, highs = (each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1) for each in (np.minimum, np.maximum))
+        snapshot.lows[indices], snapshot.highs[indices] = lows, highs
+        return lows.min(), highs.max()
 
 
 @functools.lru_cache(maxsize=512)
 def _side_by_side(row_count: int, channels: int) -> int:
-    most = min(2048 // channels, math.isqrt(row_count)) if row_count > 64 else 1
+    most = min(2048 // channels, math.isqrt(row_count)) if row_count > 16 else 1
     return next(count for count in range(max(most, 1), 0, -1) if row_count % count == 0)

@@ -111,19 +111,18 @@ def _sources(tensor: tf.Tensor, numbers: dict[str, int]) -> tuple[int, ...]:
 def named_layers(
     container: keras.Layer, path: tuple[str, ...] = ()
 ) -> Iterator[tuple[keras.Layer, tuple[str, ...]]]:
-    """Each layer with the names that it answers to. The inside of a recurrent layer counts as that layer."""
+    """Each layer with the names that it answers to. The inside of a built-in layer counts as that layer."""
     for layer in container._flatten_layers(include_self=False, recursive=False):
         own = (*path, layer.name)
-        # Inner layers of built-in ones have names like "query", which only their path tells apart.
+        # The inner layers of a custom one often have the same names in each instance.
         nested = bool(path) and not isinstance(container, keras.Model)
         first = ("/".join(own), layer.name) if nested else (layer.name, "/".join(own))
         yield (
             layer,
             tuple(dict.fromkeys([*first, *("/".join(own[:end]) for end in range(1, len(own))), *path])),
         )
-        if not isinstance(
-            layer, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed
-        ):
+        is_built_in = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
+        if not is_built_in and not isinstance(layer, keras.layers.RNN):
             yield from named_layers(layer, own)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -125,6 +126,8 @@ class KerasModel:
 
     @contextmanager
     def _adapted(self) -> Iterator[None]:
+        # A Keras loop has tensors whose size changes as it runs, which only LiteRT allows.
+        longest = self.options.unroll if self.options.target == "litert" else math.inf
         with ExitStack() as undo:
 
             def change(layer: keras.Layer, attribute: str, value: Any) -> None:
@@ -138,7 +141,7 @@ class KerasModel:
                     shapes = getattr(layer, "_build_shapes_dict", None) or {}
                     steps = shapes.get("sequences_shape", (None, None))[1]
                     if isinstance(steps, int):
-                        change(layer, "unroll", layer.unroll or 1 < steps <= self.options.unroll)
+                        change(layer, "unroll", layer.unroll or 1 < steps <= longest)
             yield
 
     def restructure(self, outputs: list[np.ndarray]) -> Any:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tfq_post.affine import Range
+from tfq_post.affine import Range, params_for_range
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.ops.table import FUSED_LSTM, float_inputs, moves_values, spec_of, weighted_slots
-from tfq_post.ops.targets import Target
 from tfq_post.plan.lstm import lstm_refusal
 from tfq_post.plan.ranges import Ranges
 
 # Sharing a scale this many times too coarse costs three of eight bits.
 CLASH_RATIO = 8
 _OVERFLOW = 1e30
+_DIVISOR_STEPS = 3
 
 
 def hazard(op: Op, dtype: str, ranges: Ranges) -> str | None:
@@ -26,6 +26,10 @@ def hazard(op: Op, dtype: str, ranges: Ranges) -> str | None:
     activations = [ranges.known(tensor) for tensor in op.operands + op.outputs if tensor.is_activation]
     if any(extent and extent.peak > _OVERFLOW for extent in activations):
         return "its values are infinite, or nearly so"
+    if op.kind == "DIV" and (divisor := ranges.known(op.input(1))):
+        nearest = max(divisor.low, -divisor.high)
+        if nearest < _DIVISOR_STEPS * params_for_range(divisor, dtype).step:
+            return "its divisor could round to zero, on which the integer kernel fails"
     return None
 
 
@@ -40,7 +44,7 @@ def index_carriers(model: Model) -> dict[Op, str]:
             continue
         seen.add(tensor)
         exact = [
-            u.user for u in uses[tensor] if isinstance(u.user, Op) and spec_of(u.user).scale == "compares"
+            u.user for u in uses[tensor] if isinstance(u.user, Op) and spec_of(u.user).shares_scale
         ]
         if (producer := producers.get(tensor)) and moves_values(producer):
             exact.append(producer)
@@ -71,8 +75,3 @@ def clashing_outputs(model: Model, ranges: Ranges) -> dict[Op, str]:
                 kept[op] = "it joins outputs whose ranges are too far apart for one scale"
                 exact.update(op.outputs)
     return kept
-
-
-def delicate_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
-    """Ops that get 16 bits in an 8-bit model."""
-    return {}

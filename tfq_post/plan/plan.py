@@ -67,6 +67,7 @@ class Plan:
     wanted: dict[Use, Params | None] = field(default_factory=dict)  # and as each user reads them
     constants: dict[Use, StoredConstant] = field(default_factory=dict)
     clashes: list[Clash] = field(default_factory=list)
+    state_ports: dict[int, int] = field(default_factory=dict)  # tied input and output, which keep their type
 
     def with_own_constants(self) -> Plan:
         return replace(self, constants=dict(self.constants))

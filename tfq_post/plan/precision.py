@@ -7,7 +7,8 @@ from tfq_post.graph.model import Model, Op
 from tfq_post.ops.table import float_inputs, moves_values, spec_of, touches_float
 from tfq_post.ops.targets import Target
 from tfq_post.options import Options
-from tfq_post.plan.hazards import clashing_outputs, delicate_ops, hazard, index_carriers
+from tfq_post.plan.delicate import delicate_ops
+from tfq_post.plan.hazards import clashing_outputs, hazard, index_carriers
 from tfq_post.plan.names import resolve_overrides
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
@@ -40,11 +41,11 @@ def choose_precision(
             choices[op] = Choice(options.scheme, 8) if declared else undeclared
         elif op in kept_float:
             choices[op] = Choice("float", 32, kept_float[op])
-        elif op in wider and op not in asked:
+        elif op in wider and asked.get(op) in (None, "int4") and not hazard(op, "int16", ranges):
             choices[op] = Choice("int16", 8, wider[op])
         else:
             choices[op] = _integer_choice(op, asked.get(op), ranges, options, target)
-    _follow_neighbours(model, choices, {*asked, *kept_float}, target)
+    _follow_neighbours(model, choices, {*asked, *kept_float, *wider}, target)
     return choices
 
 

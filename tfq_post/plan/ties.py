@@ -39,9 +39,9 @@ class Ties:
         }
         for entry in model.entries:
             self._visit(entry.graph)
-        feedback = resolve_state(model, options.state)
+        self.feedback = resolve_state(model, options.state)
         for entry in model.entries:
-            self._settle_ports(entry.graph, feedback)
+            self._settle_ports(entry.graph)
         for graph in model.graphs:
             self._visit(graph)
 
@@ -160,7 +160,7 @@ class Ties:
         """A carried value keeps the type in which it is made."""
         return self.choices.get(self.producers.get(tensor, carrier), self.choices[carrier]).activations
 
-    def _settle_ports(self, graph: Graph, feedback: Mapping[Tensor, int]) -> None:
+    def _settle_ports(self, graph: Graph) -> None:
         for tensor in graph.inputs:
             groups = [self.wanted.get(use) for use in self.uses[tensor] if use.user is not graph]
             # With one float reader the input stays float, and each integer reader quantizes it.
@@ -170,7 +170,7 @@ class Ties:
         for slot, tensor in enumerate(graph.outputs):
             if tensor in self.written:
                 self.wanted[Use(graph, slot)] = self._read(tensor, self.written[tensor].dtype)
-        for tensor, slot in feedback.items():
+        for tensor, slot in self.feedback.items():
             if tensor in graph.inputs and tensor in self.written:
                 self._tie(self.written[tensor], [Use(graph, slot)])
 
@@ -243,7 +243,8 @@ class Ties:
     def _note_clash(self, op: Op, tensors: list[Tensor]) -> None:
         known = [(extent, t) for t in tensors if (extent := self.ranges.known(t)) and extent.span]
         known.sort(key=lambda pair: pair[0].span)
-        if known and op.kind in ("CONCATENATION", "PACK") and self.choices[op].activations != "int16":
+        stays_wide = self.options.io_type in ("int16", "float") or (self.options.state and not self.options.io)
+        if known and op.kind in ("CONCATENATION", "PACK") and not (self.choices[op].activations == "int16" and stays_wide):
             (narrow, fine), (wide, coarse) = known[0], known[-1]
             if wide.span > CLASH_RATIO * narrow.span:
                 self.clashes.append(Clash(op, fine, coarse, narrow, wide))

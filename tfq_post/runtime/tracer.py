@@ -32,7 +32,7 @@ _MOST_ITERATIONS = 1_000_000
 class _Stretch:
     graph: Graph
     image: Image
-    passed_on: set[Tensor]
+    passed_on: list[bool]  # for each output, whether a later step reads it
 
 
 class Program:
@@ -64,7 +64,7 @@ class Program:
             shown = [t for t in made if t in passed_on or (t.dtype in NUMPY_TYPES and self.watch(t))]
             if shown:
                 part = slice_model(ops, shown)
-                steps.append(_Stretch(part.graphs[0], Image(part), passed_on))
+                steps.append(_Stretch(part.graphs[0], Image(part), [tensor in passed_on for tensor in shown]))
         return steps
 
 
@@ -107,7 +107,7 @@ class Tracer:
             session = self.sessions[step]
             session.invoke(fetch(step.graph.inputs))
             for position, tensor in enumerate(step.graph.outputs):
-                if tensor in step.passed_on:
+                if step.passed_on[position]:
                     keep([tensor], [session.output(position)])
                 else:
                     self.observe(tensor, session.output(position, view=True))

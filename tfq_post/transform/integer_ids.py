@@ -63,3 +63,17 @@ def _retype(carriers: list[Tensor], tests: list[Op]) -> None:
         tensor.dtype = "int32"
     for op in tests:
         op.inputs = [constant(t.name, t.values, "int32") if t.is_constant else t for t in op.operands]
+
+
+def drop_negative_ids(model: Model) -> None:
+    """Keras lets id -1 mean the last row, through integer ops that small runtimes lack."""
+    for graph in model.graphs:
+        producers, plain = graph.producers(), {}
+        for op in graph.ops:
+            if op.kind in ("SELECT", "SELECT_V2") and op.output.dtype in ("int32", "int64"):
+                test, wrapped = (producers.get(op.input(slot)) for slot in (0, 1))
+                if test and wrapped and (test.kind, wrapped.kind) == ("LESS", "ADD"):
+                    is_zero = test.input(1).is_constant and not test.input(1).values.any()
+                    if is_zero and test.input(0) == wrapped.input(0) == op.input(2):
+                        plain[op.output] = op.input(2)
+        graph.substitute(plain)

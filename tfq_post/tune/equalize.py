@@ -26,7 +26,8 @@ from tfq_post.tune.channels import Channels
 from tfq_post.tune.tails import balanced_ends
 
 _POWER = 16
-_ROUNDS = 24
+_ROUNDS = 16
+_SUMMARY_ROWS = 512
 _MOST_FACTOR = 1e4
 # Error feedback removes about this much of the weights' rounding noise.
 _WEIGHT_NOISE_LEFT = 0.3
@@ -65,7 +66,7 @@ def equalize(
     for source, function, ops in channels.rectifiers:
         result = ops[-1].output
         if all(t in plan.stored and plan.stored[t].dtype != "int16" for t in (source, result)):
-            values = snapshots[source].rows(columns=snapshots[source].columns_for(1024))
+            values = snapshots[source].some_rows(_SUMMARY_ROWS)
             if bend := bend_channels(function, values, seen[source].highs, seen[result].importance):
                 factors[seen[source].ids], shifts[source], factors[seen[result].ids] = bend
     terms: list = []
@@ -92,7 +93,7 @@ def equalize(
 
 
 def _summary(tensor: Tensor, ids: np.ndarray, snapshot: Snapshot) -> _Activation:
-    values = snapshot.rows(columns=snapshot.columns_for(1024))
+    values = snapshot.some_rows(_SUMMARY_ROWS)
     lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // len(ids), 255)
     variance = values.var(0).astype(np.float64)
     live = np.maximum((values != 0).mean(0), 1 / len(values))

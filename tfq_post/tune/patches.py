@@ -6,11 +6,10 @@ depthwise.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfq_post.calibrate.snapshots import row_positions
 from tfq_post.graph.model import Op
 from tfq_post.graph.schema import SAME
 
@@ -36,21 +35,14 @@ def as_weights(op: Op, matrices: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows.T if op.kind == "DEPTHWISE_CONV_2D" else rows).reshape(op.input(1).shape)
 
 
-def gather_patches(
-    op: Op, inputs: Sequence[np.ndarray], zero: float, recorded: tuple[int, int], columns: slice
-) -> np.ndarray:
+def gather_patches(op: Op, inputs: Sequence[np.ndarray], zero: float, positions: Callable[[int], np.ndarray]) -> np.ndarray:
     """Patches as [groups, samples * rows, inputs], in the inputs' own type.
 
-    `recorded` is the (samples, rows) of the output's snapshot, of whose rows `columns` are wanted.
+    `positions` gives each sample's chosen rows, for an output with that many rows.
     """
-    sample_count, kept = recorded
     width = op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else inputs[0].shape[-1]
-    tables = {}
-    for shape in {value.shape for value in inputs}:
-        sources = _Sources(op, shape)
-        tables[shape] = sources.of(
-            row_positions(sources.row_count, kept, sample_count)[: len(inputs), columns]
-        )
+    sources = {shape: _Sources(op, shape) for shape in {value.shape for value in inputs}}
+    tables = {shape: each.of(positions(each.row_count)) for shape, each in sources.items()}
     chosen = np.stack([tables[value.shape][index] for index, value in enumerate(inputs)])
     patches = np.empty((*chosen.shape, width), inputs[0].dtype)
     for index, value in enumerate(inputs):

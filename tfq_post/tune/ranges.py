@@ -21,7 +21,7 @@ from tfq_post.tune.tails import balanced_ends
 _RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"})
 # A logit this far below the largest in its row has a probability that rounds to zero.
 _SOFTMAX_DEPTH = 7.0
-_SEARCHED_VALUES = 1 << 17
+_SEARCHED_VALUES = 1 << 15
 
 
 def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapshot], plan: Plan) -> Ranges:
@@ -76,15 +76,15 @@ def _as_far_as_readers_see(extent: Range, readers: list[Op | Graph], snapshot: S
         and ops[0].kind == "SOFTMAX"
         and ops[0].input(0).shape[-1] == snapshot.recorded.shape[-1]
     ):
-        tops = snapshot.rows().max(1)
+        tops = snapshot.rows(np.s_[:], np.s_[:]).max(1)
         depth = _SOFTMAX_DEPTH + np.log(snapshot.recorded.shape[-1] * steps / 255) / 2
         return Range(max(extent.low, float(tops.min() - depth / ops[0].option("beta", 1.0))), extent.high)
     function = _combined_function(ops)
     if function is None:
         return extent
     values, counts = Histogram.of(
-        snapshot.rows(columns=snapshot.columns_for(_SEARCHED_VALUES // snapshot.recorded.shape[-1]))
-    ).points(2)
+        snapshot.some_rows(_SEARCHED_VALUES // snapshot.recorded.shape[-1])
+    ).points()
     best = least_error_range(np.clip(values, *extent), counts, extent, steps, function)
     # The search only decides the sides on which the function levels off; elsewhere the tails know better.
     ends = np.array([best.low, extent.low - extent.span, best.high, extent.high + extent.span])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
-from tfq_post.tune.fit import LayerData, input_covariance, refit_weights
+from tfq_post.runtime.workers import cores
+from tfq_post.tune.fit import Fold, LayerData, Map
 from tfq_post.tune.grids import rounded
 from tfq_post.tune.patches import as_matrices, gather_patches
 from tfq_post.tune.stream import Stream
@@ -26,6 +29,8 @@ from tfq_post.tune.stream import Stream
 _WIDEST = 2304
 # Rounding takes several working copies of the weights; above this, only the bias is corrected.
 _MOST_WEIGHTS = 6 << 20
+_FOLDS, _FEWEST_IN_FOLD = 4, 4
+_WORTH_THREADS = 1 << 18
 
 
 def refit_layers(
@@ -40,22 +45,29 @@ def refit_layers(
     if not fitted:
         return
     stream = Stream(graph, plan, samples)
-    with stage("Refitting layers", len(fitted)) as advance:
+    with stage("Refitting layers", len(fitted)) as advance, ThreadPoolExecutor(min(cores(), _FOLDS)) as pool:
         for op, slots in fitted:
             stream.advance_to(op)
-            plan.constants |= _refit(
-                op, slots, plan, _layer_data(op, slots, plan, stream, snapshots[op.output])
-            )
+            snapshot = snapshots[op.output]
+            work = snapshot.recorded.size + stream.count * op.input(slots.weights).size
+            spread: Map = pool.map if work > _WORTH_THREADS else map
+            count = max(min(_FOLDS, stream.count // _FEWEST_IN_FOLD), 1)
+            ranges = [range(stream.count * i // count, stream.count * (i + 1) // count) for i in range(count)]
+            folds = list(spread(partial(_fold, op, slots, plan, stream, snapshot), ranges))
+            plan.constants |= _refit(op, slots, plan, LayerData(folds, spread))
             release_pages()
             advance()
 
 
-def _layer_data(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: Snapshot) -> LayerData:
-    tensor, columns = op.input(slots.input), snapshot.columns_for(rows_to_fit(op, slots))
+def _fold(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: Snapshot, samples: range) -> Fold:
+    tensor, columns = op.input(slots.input), snapshot.columns_for(rows_to_fit(op, slots), stream.count)
     stored, wanted = plan.stored.get(tensor), plan.wanted.get(Use(op, slots.input))
-    codes = gather_patches(
-        op, stream.values[tensor], stored.zero if stored else 0, snapshot.recorded.shape[:2], columns
-    )
+    part = np.s_[samples.start : samples.stop]
+
+    def positions(row_count: int) -> np.ndarray:
+        return snapshot.positions(row_count)[part, columns]
+
+    codes = gather_patches(op, stream.values[tensor][part], stored.zero if stored else 0, positions)
     inputs = stored.dequantize(codes) if stored else codes
     inputs = wanted.snap(inputs) if wanted and wanted != stored else inputs
     groups, rows, _ = inputs.shape
@@ -63,35 +75,26 @@ def _layer_data(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: S
     inputs -= means
     window = CLAMPS.get(op.activation, UNBOUNDED)
     window = plan.stored[op.output].range.clamp(window) if op.output in plan.stored else window
-    targets = np.clip(snapshot.rows(stream.count, columns), *map(np.float32, window)).reshape(
-        rows, groups, -1
-    )
-    return LayerData(inputs, means, np.ascontiguousarray(targets.swapaxes(0, 1)), window, stream.count)
+    targets = np.clip(snapshot.rows(part, columns), *map(np.float32, window)).reshape(rows, groups, -1)
+    return Fold(inputs, means, np.ascontiguousarray(targets.swapaxes(0, 1)), window, len(samples))
 
 
 def _refit(op: Op, slots: Weighted, plan: Plan, data: LayerData) -> dict[Use, StoredConstant]:
     planned, inputs = plan.constants[Use(op, slots.weights)], plan.wanted.get(Use(op, slots.input))
-    original, bias = op.input(slots.weights), bias_of(op, slots)
-    weights = as_matrices(op, original.values)
-    centred_bias = data.means @ weights.swapaxes(1, 2) + (
-        0 if bias is None else bias.reshape(len(weights), 1, -1)
-    )
-    if original.learned_step is None and original.size <= _MOST_WEIGHTS:
-        width = weights.shape[-1]
+    original, bias = as_matrices(op, op.input(slots.weights).values), bias_of(op, slots)
+    bias = (np.zeros_like(original[..., 0]) if bias is None else bias).reshape(len(original), 1, -1)
+    if op.input(slots.weights).learned_step is None and original.size <= _MOST_WEIGHTS:
+        width = original.shape[-1]
         # Refitting a depthwise layer's few weights, channel by channel, costs more than it gains.
         if width > _WIDEST or op.kind == "DEPTHWISE_CONV_2D":
-            runs = np.array_split(data.inputs, -(-width // (_WIDEST // 4)), axis=-1)
-            planned = rounded(op, weights, plan, [input_covariance(run) for run in runs])
+            runs = [np.s_[start : start + _WIDEST // 4] for start in range(0, width, _WIDEST // 4)]
+            planned = rounded(op, original, plan, [data.rounding_covariance(run) for run in runs])
         else:
-            weights, covariance = refit_weights(data, weights, centred_bias)
+            weights, covariance = data.refit(original, bias)
             planned = rounded(op, weights, plan, [covariance])
     assert planned.params is not None
     weights = as_matrices(op, planned.params.dequantize(planned.codes()))
-    centred_bias += data.bias_change(weights, centred_bias)
-    bias = (centred_bias - data.means @ weights.swapaxes(1, 2)).reshape(-1)
-    if (
-        not np.isfinite(bias).all()
-        or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params
-    ):
+    bias = data.corrected_bias(weights, original, bias).reshape(-1)
+    if not np.isfinite(bias).all() or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params:
         return {}
     return layer_constants(op, slots, planned, bias, inputs)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfq_post.calibrate.samples import Sample
-from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.graph.slices import last_reads, slice_model
 from tfq_post.graph.write import write_model
 from tfq_post.plan.plan import Plan
@@ -51,8 +51,31 @@ class Stream:
         return max(int(changes.cumsum().max()), 1)
 
     def advance_to(self, op: Op) -> None:
-        start, self.position = self.position, self.positions[op]
-        ops = self.graph.ops[start : self.position]
+        for position in range(self.position, self.positions[op]):
+            if self._is_slow_table(self.graph.ops[position]):
+                self._advance(position)
+                self._look_up(self.graph.ops[position])
+        self._advance(self.positions[op])
+
+    def _is_slow_table(self, op: Op) -> bool:
+        stored = self.plan.stored.get(op.input(0)) if op.kind == "HARD_SWISH" else None
+        return bool(stored and stored.dtype == "int8" and stored == self.plan.wanted.get(Use(op, 0)) and op.output.size > 4096)
+
+    def _look_up(self, op: Op) -> None:
+        """This kernel is ten times slower than a table of its 256 results."""
+        every_code = np.arange(256, dtype=np.uint8).view(np.int8)
+        content = write_model(lower(slice_model([op], op.outputs), self.plan))
+        table = Session(content).run([every_code])[0].tobytes()
+        self.position += 1
+        is_last = self.last_reads[op.input(0)] < self.position
+        codes = self.values.pop(op.input(0)) if is_last else list(self.values[op.input(0)])
+        for index, value in enumerate(codes):
+            codes[index] = np.frombuffer(value.tobytes().translate(table), np.int8).reshape(value.shape)
+        self.values[op.output] = codes
+
+    def _advance(self, end: int) -> None:
+        start, self.position = self.position, end
+        ops = self.graph.ops[start:end]
         outputs = [t for each in ops for t in each.outputs if self.last_reads.get(t, -1) >= self.position]
         if not outputs:
             return

@@ -18,31 +18,25 @@ def balanced_ends(
     lows: np.ndarray, highs: np.ndarray, values_per_sample: int, steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """From extremes shaped [samples, ...], the two ends for each column."""
-    lows, highs = lows.astype(np.float64), highs.astype(np.float64)
-    centre = np.median(lows + highs, axis=0) / 2
-    # Values that are all on one side, as after a ReLU, have their tail measured from 0.
-    centre = np.where(
-        lows.min(0) >= 0, np.minimum(lows.min(0), centre), np.where(highs.max(0) <= 0, highs.max(0), centre)
-    )
-    span = np.maximum(highs.max(0) - lows.min(0), 1e-30)
-    reaches = [
-        _reach(np.maximum(side, 0), span, values_per_sample, steps)
-        for side in (centre - lows, highs - centre)
-    ]
-    return centre - reaches[0], centre + reaches[1]
+    # Each side's extremes, from the mildest to the furthest out.
+    lows, highs = -np.sort(-lows.T).T, np.sort(highs.T).T
+    centre = (lows[len(lows) // 2].astype(np.float64) + highs[len(highs) // 2]) / 2
+    # Values that are all on one side, as after a ReLU, have their tail measured from the other end.
+    centre = np.where(lows[-1] >= 0, lows[-1], np.where(highs[-1] <= 0, highs[-1], centre))
+    span = np.maximum(highs[-1] - lows[-1].astype(np.float64), 1e-30)
+    tail = min(max(round(_TAIL_SHARE * len(lows)), 5), len(lows) - 1)
+    share = tail / len(lows) * min(_CLUSTER, values_per_sample) / values_per_sample
+    sides = centre - lows[-tail - 1 :], highs[-tail - 1 :] - centre
+    below, above = (_reach(np.square(np.maximum(side, 0)), share * 12 * steps**2 / span) for side in sides)
+    return centre - below, centre + above
 
 
-def _reach(extremes: np.ndarray, span: np.ndarray, values_per_sample: int, steps: int) -> np.ndarray:
-    count = len(extremes)
-    tail = min(max(round(_TAIL_SHARE * count), 5), count - 1)
-    squares = np.square(np.sort(extremes, axis=0)[-tail - 1 :])
-    if tail < 2:
+def _reach(squares: np.ndarray, stakes: np.ndarray) -> np.ndarray:
+    """`squares` are the tail's, rising; `stakes` is how much more clipping costs than a wider step."""
+    if len(squares) < 3:
         return np.sqrt(squares[-1])
     decay = (squares[1:] - squares[0]).mean(0)
-    peak = np.maximum(np.sqrt(squares[-1]), 1e-30)
-    share = tail / count * min(_CLUSTER, values_per_sample) / values_per_sample
-    odds = share * decay / (2 * peak) * 12 * steps**2 / span
+    odds = stakes * decay / (2 * np.maximum(np.sqrt(squares[-1]), 1e-30))
     reach = squares[0] + decay * np.log(np.maximum(odds, 1))
     # Extremes that crowd together near the top mean a bounded quantity, with nothing beyond.
-    top = min(tail, 4)
-    return np.sqrt(np.minimum(reach, squares[-1] + 3 * (squares[-1] - squares[-1 - top])))
+    return np.sqrt(np.minimum(reach, squares[-1] + 3 * (squares[-1] - squares[-5:][0])))

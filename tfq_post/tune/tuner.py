@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from threadpoolctl import threadpool_limits
+
 from tfq_post.calibrate.samples import Sample
 from tfq_post.calibrate.snapshots import Snapshot, Snapshots
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
@@ -30,7 +32,9 @@ class Tuner:
     snapshots: Mapping[Graph, Snapshots]
 
     def tune(self, plain: Candidate) -> Candidate:
-        return self._refit(self._reshape(plain))
+        # Threads of our own share out fixed parts instead, so that the bytes do not depend on the core count.
+        with threadpool_limits(1, "blas"):
+            return self._refit(self._reshape(plain))
 
     def search_scales(self, plain: Candidate) -> Candidate:
         """All that can be done without samples."""

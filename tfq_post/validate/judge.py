@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tfq_post.calibrate.samples import Interface, Sample
+from tfq_post.calibrate.samples import Interface, Sample, sequences_of
 from tfq_post.graph.model import Model
 from tfq_post.progress import stage
 from tfq_post.validate.compare import Comparison, choose_metric, compare_outputs
@@ -22,6 +22,8 @@ class Written:
 
     model: Model
     content: bytes | Path
+    # Outputs already computed, by the ids of a sequence's samples, which are kept so that no id is reused.
+    known: dict[tuple, tuple[list[Sample], Outputs]] = field(default_factory=dict)
 
 
 class Judge:
@@ -34,27 +36,19 @@ class Judge:
     ) -> None:
         self.reference, self.interfaces = reference, interfaces
         self.asked_metric, self.compiled_metric = asked_metric, compiled_metric
-        self._expected: dict[tuple, list] = {}
 
-    def run(
-        self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack"
-    ) -> Outputs:
-        with stage("Validating", len(samples)) as advance:
-            return Runner(written.content, written.model, entry, self.interfaces[entry], kernels).run(
-                samples, advance
-            )
+    def run(self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack") -> Outputs:
+        sequences = {(kernels, *map(id, sequence)): sequence for sequence in sequences_of(samples)}
+        if fresh := {key: sequence for key, sequence in sequences.items() if key not in written.known}:
+            pending = [sample for sequence in fresh.values() for sample in sequence]
+            runner = Runner(written.content, written.model, entry, self.interfaces[entry], kernels)
+            with stage("Validating", len(pending)) as advance:
+                outputs = iter(runner.run(pending, advance))
+            written.known.update({key: (part, [next(outputs) for _ in part]) for key, part in fresh.items()})
+        return [each for part in sequences_of(samples) for each in written.known[(kernels, *map(id, part))][1]]
 
     def expected(self, entry: int, samples: Sequence[Sample]) -> Outputs:
-        if any(sample.continues for sample in samples):
-            key = tuple(map(id, samples))
-            if key not in self._expected:
-                self._expected[key] = [samples, self.run(self.reference, entry, samples)]
-            return self._expected[key][1]
-        if fresh := [sample for sample in samples if (id(sample),) not in self._expected]:
-            # Keeping the sample alive keeps its id from being reused.
-            for sample, outputs in zip(fresh, self.run(self.reference, entry, fresh)):
-                self._expected[id(sample),] = [sample, outputs]
-        return [self._expected[id(sample),][1] for sample in samples]
+        return self.run(self.reference, entry, samples)
 
     def score(
         self, written: Written, samples: Samples, kernels: str = "xnnpack", with_metric: bool = False

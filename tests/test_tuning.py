@@ -1,0 +1,157 @@
+"""Each technique against plain min/max, on samples that calibration did not see."""
+
+import numpy as np
+import pytest
+from graphs import KERNELS, Net, codes_of, kinds_of, mlp, ops_of, quantize, run, small_cnn, sqnr, worst_sqnr
+
+from tfq_post.tune import patches
+from tfq_post.tune.tuner import Tuner
+
+UNEVEN = np.geomspace(0.01, 10, 8)
+
+
+def gain(net, output, count=128, **options):
+    """Decibels over plain min/max."""
+    content, data = net.content(output), net.data(count + 64)
+    seen, unseen = [x[:count] for x in data], [x[count:] for x in data]
+    plain, tuned = (quantize(content, seen, tune=tune, **options).content for tune in (False, True))
+    assert kinds_of(tuned) == kinds_of(plain)
+    return worst_sqnr(content, tuned, unseen) - worst_sqnr(content, plain, unseen)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "uint8"])
+@pytest.mark.parametrize("activation", ["RELU", "NONE"])
+def test_uneven_channels_are_equalized(activation, scheme):
+    net = Net()
+    x = net.conv(net.input(1, 8, 8, 4), 8, activation=activation, gains=UNEVEN)
+    assert gain(net, net.depthwise(x, gains=1 / UNEVEN), scheme=scheme) > 20
+
+
+def test_equalizing_through_relu6_keeps_its_clamp():
+    net = Net()
+    x = net.conv(net.input(1, 8, 8, 4), 8, activation="RELU6", gains=UNEVEN)
+    assert gain(net, net.depthwise(x, gains=1 / np.minimum(UNEVEN, 3))) > 12
+
+
+def test_equalizing_along_a_residual_chain_and_a_flatten():
+    net = Net()
+    x = net.input(1, 4, 4, 4)
+    chain = net.add(net.conv(x, 8, gains=UNEVEN), net.conv(x, 8, 1, gains=UNEVEN))
+    flat = net.op("RESHAPE", net.pool("MAX_POOL_2D", chain), [1, 32])
+    assert gain(net, net.dense(flat, weights=net.weights(6, 32) / np.tile(UNEVEN, 4).astype("f"))) > 15
+
+
+def test_channel_offsets_are_absorbed():
+    net = Net()
+    offsets, weights = np.float32([80, -60, 40, -90] * 2), net.weights(4, 8)
+    hidden = net.dense(net.input(1, 8), 8, bias=offsets)
+    assert gain(net, net.dense(hidden, weights=weights, bias=-weights @ offsets)) > 15
+
+
+def test_narrow_channels_are_widened_through_hard_swish():
+    net, gains = Net(), np.array([0.02] * 4 + [8] * 4)
+    x = net.op("HARD_SWISH", net.conv(net.input(1, 8, 8, 4), 8, gains=gains))
+    assert gain(net, net.depthwise(x, gains=1 / gains)) > 15
+
+
+def test_a_range_ends_where_its_reader_saturates():
+    net = Net()
+    assert gain(net, net.op("TANH", net.mul(net.add(net.input(1, 64), net.input(1, 64)), 3.0))) > 0.5
+
+
+def correlated_dense():
+    net = Net()
+    content = net.content(net.dense(net.input(1, 8, 64), 32))
+    x = net.random.normal(size=(192, 8, 6)) @ net.random.normal(size=(6, 64)) + 0.1 * net.random.normal(size=(192, 8, 64))
+    return content, x.astype(np.float32)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int16", "dynamic", "weight_only", "subchannel", "blockwise"])
+def test_rounding_errors_are_hidden_where_the_inputs_do_not_go(scheme):
+    content, x = correlated_dense()
+    plain, tuned = (quantize(content, x[:128], scheme=scheme, weight_bits=4, tune=t).content for t in (False, True))
+    assert worst_sqnr(content, tuned, x[128:]) > worst_sqnr(content, plain, x[128:]) + 6
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_four_bit_weights_are_packed(kernels):
+    content, x = small_cnn()
+    wide, packed = (quantize(content, x[:64], weight_bits=bits).content for bits in (8, 4))
+    types = [op.input(1).dtype for op in ops_of(packed) if len(op.inputs) == 3]
+    assert types == ["int4", "int8", "int4", "int4", "int4"]
+    assert len(wide) - len(packed) > 0.45 * 256 * 32
+    assert worst_sqnr(content, packed, x[64:], kernels) > 15
+
+
+LAYERS = {
+    "strided": lambda net, x: net.conv(x, 5, strideW=2, strideH=3),
+    "valid and dilated": lambda net, x: net.conv(x, 5, 2, padding=1, dilationWFactor=2, dilationHFactor=3),
+    "grouped": lambda net, x: net.op("CONV_2D", x, net.weights(6, 3, 3, 2), np.zeros(6), table="Conv2D", strideW=1, strideH=1),
+    "depthwise": lambda net, x: net.depthwise(x, 4, multiplier=2, strideW=2, strideH=2),
+    "transposed": lambda net, x: net.transpose_conv(x, 3, 3, 2),
+    "transposed and valid": lambda net, x: net.transpose_conv(x, 3, 4, 3, valid=True),
+    "dense": lambda net, x: net.dense(x, 3),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_patches_are_what_the_kernel_multiplies(layer):
+    net = Net()
+    content = net.content(LAYERS[layer](net, net.input(1, 7, 8, 4)))
+    (op,), (x,) = net.graph.ops, net.data(2)
+    found = patches.gather_patches(op, list(x), 0, lambda rows: np.tile(np.arange(rows), (2, 1)))
+    products = found @ patches.as_matrices(op, op.input(1).values).swapaxes(1, 2)
+    expected = run(content, x)[0].reshape(-1, op.output.shape[-1]) - op.operands[-1].values
+    np.testing.assert_allclose(products.swapaxes(0, 1).reshape(expected.shape), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("position", [0, 57, 199])
+def test_a_wild_sample_is_named_and_left_out(position):
+    content, _ = small_cnn()
+    x = np.random.default_rng(1).normal(size=(232, 12, 12, 3)).astype(np.float32)
+    clean = worst_sqnr(content, quantize(content, x[:200]).content, x[200:])
+    x[position] *= 300
+    result = quantize(content, x[:200])
+    assert worst_sqnr(content, result.content, x[200:]) > clean - 1
+    assert f"sample {position} is an outlier" in str(result.report)
+    assert "wild_sample" not in codes_of(quantize(content, x[200:]).report)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_sixteen_samples_do_not_overfit_a_wide_layer(bits):
+    net = Net()
+    assert gain(net, net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64), count=16, weight_bits=bits) > -0.3
+
+
+def test_the_guard_drops_tuning_that_makes_things_worse(monkeypatch):
+    content, x = mlp()
+    tune = Tuner.tune
+
+    def spoiled(self, plain):
+        tuned = tune(self, plain)
+        use, stored = next(iter(tuned.plan.constants.items()))
+        tuned.plan.constants[use] = type(stored)(stored.params, stored.codes() // 2, stored.format)
+        return tuned
+
+    monkeypatch.setattr(Tuner, "tune", spoiled)
+    result = quantize(content, x)
+    assert result.content == quantize(content, x, tune=False).content
+    assert result.report.tuning.startswith("dropped")
+
+
+def test_the_same_samples_give_the_same_bytes_in_any_order_on_any_cores(monkeypatch):
+    content, x = small_cnn()
+    first = quantize(content, x).content
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    assert quantize(content, x[::-1]).content == first
+
+
+def test_estimators_by_name():
+    net = Net()
+    content = net.content(net.op("ABS", net.input(1, 1000)))
+    x = net.random.standard_t(3, size=(200, 1000)).astype(np.float32)
+    results = {name: quantize(content, x, validation_data=x, estimator=name, tune=False) for name in ("minmax", "percentile", "mse")}
+    steps = {name: result.report.ports[0].scale for name, result in results.items()}
+    assert steps["minmax"] == pytest.approx(np.ptp(x) / 255)
+    assert steps["percentile"] == pytest.approx(np.ptp(np.percentile(x, [0.01, 99.99])) / 255, rel=0.05)
+    assert sqnr(np.abs(x), results["mse"].predict(x)) >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
