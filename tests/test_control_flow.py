@@ -99,7 +99,7 @@ def streaming():
     net = Net()
     frame, state = net.input(1, 4, name="frame"), net.input(1, 8, name="state")
     updated = net.add(
-        net.mul(state, 0.7), net.op("TANH", net.dense(net.concat(frame, state), 8)), name="next"
+        net.mul(state, 0.3), net.op("TANH", net.dense(net.concat(frame, state), 8)), name="next"
     )
     return net.content(net.dense(updated, 2, name="y"), updated), net.random.normal(size=(12, 20, 4)).astype(
         "f"

@@ -33,7 +33,7 @@ def check(model, x, least, **options):
 
 def recurrent(kind, steps):
     model = keras.Sequential([keras.Input((steps, 6)), RECURRENT[kind](), layers.Dense(4)])
-    return model, random.normal(size=(160, steps, 6)).astype(np.float32)
+    return model, random.normal(size=(288, steps, 6)).astype(np.float32)
 
 
 @pytest.mark.parametrize("steps", [8, 40])
@@ -81,8 +81,14 @@ def test_transformer_block(mask, dtype):
         quantize(model, np.full((8, 12), 1.5))
 
 
-def test_masked_recurrence():
-    model = keras.Sequential([keras.Input((20,)), layers.Embedding(1000, 8, mask_zero=True), layers.GRU(8)])
+def test_diffuse_attention_over_a_long_sequence():
+    x = keras.Input((96, 16))
+    model = keras.Model(x, layers.MultiHeadAttention(2, 8)(x, x))
+    check(model, random.normal(size=(96, 96, 16)).astype(np.float32), 26)
+
+
+def test_recurrence_over_small_embeddings():
+    model = keras.Sequential([keras.Input((20,)), layers.Embedding(1000, 8), layers.GRU(8)])
     check(model, tokens(160, 20), 24)
 
 

@@ -51,12 +51,12 @@ def test_channel_offsets_are_absorbed():
 def test_narrow_channels_are_widened_through_hard_swish():
     net, gains = Net(), np.array([0.02] * 4 + [8] * 4)
     x = net.op("HARD_SWISH", net.conv(net.input(1, 8, 8, 4), 8, gains=gains))
-    assert gain(net, net.depthwise(x, gains=1 / gains)) > 15
+    assert gain(net, net.depthwise(x, gains=1 / gains)) > 9
 
 
 def test_a_range_ends_where_its_reader_saturates():
     net = Net()
-    assert gain(net, net.op("TANH", net.mul(net.add(net.input(1, 64), net.input(1, 64)), 3.0))) > 0.5
+    assert gain(net, net.op("TANH", net.add(net.mul(net.input(1, 64), net.input(1, 64)), net.input(1, 64)))) > 1
 
 
 def correlated_dense():

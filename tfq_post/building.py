@@ -38,7 +38,7 @@ class CandidateBuilder:
         tuner = Tuner(planner, self.calibration.samples, self.calibration.snapshots)
         if not self.calibration.snapshots:
             return replace(
-                tuner.search_scales(plain), tuning="only weight scales were searched: the rest needs samples"
+                tuner.search_scales(plain), tuning="little, for want of samples" if job.options.wants_four_bits else "none, for want of samples"
             )
         with stage("Tuning"):
             return self._better(tuner.tune(plain), plain)

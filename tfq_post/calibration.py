@@ -17,6 +17,7 @@ from tfq_post.calibrate.statistics import Statistics, fingerprint
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.job import Job
+from tfq_post.ops.table import spec_of
 from tfq_post.options import Options
 from tfq_post.plan.hazards import index_carriers
 from tfq_post.plan.names import resolve_pins
@@ -100,6 +101,7 @@ def _with_state(job: Job, entry: int, samples: Sequence[Sample]) -> list[Sample]
 
 def estimate_ranges(model: Model, statistics: Statistics | None, options: Options) -> Ranges:
     measured: dict[Tensor, Range] = {}
+    mean_squares = {}
     if statistics and options.is_integer:
         lowest, highest = LIMITS[options.scheme]
         estimator = ESTIMATORS[options.estimator or "minmax"]
@@ -107,7 +109,10 @@ def estimate_ranges(model: Model, statistics: Statistics | None, options: Option
             (tensor, statistics.tensors.get(tensor.key)) for tensor in model.tensors() if tensor.is_activation
         )
         measured = {tensor: estimator(seen, highest - lowest) for tensor, seen in found if seen}
-    return Ranges(resolve_pins(model, options.ranges), measured, options.default_range or {})
+        for tensor in (op.output for op in model.ops() if spec_of(op).fixed and op.output in measured):
+            values, counts = statistics.tensors[tensor.key].histogram.points()
+            mean_squares[tensor] = float(np.square(values) @ counts / max(counts.sum(), 1))
+    return Ranges(resolve_pins(model, options.ranges), measured, options.default_range or {}, mean_squares)
 
 
 def require_samples(job: Job, purpose: str) -> None:

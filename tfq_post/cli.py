@@ -123,7 +123,7 @@ def _data(arguments: argparse.Namespace, paths: list[Path], role: str) -> Any:
     from tfq_post.files.load import load_data
 
     def load(inputs: Sequence[InputSpec]) -> Any:
-        loaded = load_data(paths, inputs, file_options(arguments, paths is arguments.data), role)
+        loaded = load_data(paths, inputs, file_options(arguments, paths is arguments.data), role=role)
         for note in loaded.notes:
             _tell(f"note: {note}")
         return loaded.data

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tfq_post.affine import sqnr
 from tfq_post.graph.model import Model, Op, Tensor
-from tfq_post.ops.table import float_inputs, moves_values
+from tfq_post.ops.table import float_inputs, moves_values, spec_of
 from tfq_post.ops.targets import Target
 from tfq_post.plan.ranges import Ranges
 
 # With a variance this far below the largest, int8 leaves it too few codes for its inverse root.
 _UNEVEN = 12
+# What these ops' fixed scale must leave of their output. Attention is slow in 16 bits, so it gets less.
+_LEAST_SQNR = {"TANH": 32.0, "LOGISTIC": 32.0, "SOFTMAX": 24.0}
 
 
 def delicate_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
@@ -21,9 +24,16 @@ def delicate_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
             ops, reason = patterns.lstm_cell(op), "an LSTM's cell state adds up small changes"
         elif op.kind == "RSQRT" and (variance := ranges.measured.get(op.input(0))) and variance.high > _UNEVEN * variance.low:
             ops, reason = patterns.normalization(op), "its rows' variances are too uneven for 8 bits"
+        elif op.kind in _LEAST_SQNR and patterns.is_inner(op) and _drowns(op, ranges):
+            ops, reason = [op, *patterns.weighted_sums(op)], "its values are too small for the kernel's fixed 8-bit scale"
         if not any(target.refusal(each, "int16") for each in ops):
             found |= dict.fromkeys(ops, reason)
     return found
+
+
+def _drowns(op: Op, ranges: Ranges) -> bool:
+    fixed, power = spec_of(op).fixed["int8"], ranges.mean_squares.get(op.output)
+    return power is not None and power > 0 and sqnr(power, fixed.step**2 / 12) < _LEAST_SQNR[op.kind]
 
 
 class _Patterns:
@@ -35,6 +45,14 @@ class _Patterns:
 
     def _readers(self, op: Op, *kinds: str) -> list[Op]:
         return [user for user, _ in self.uses[op.output] if isinstance(user, Op) and user.kind in kinds]
+
+    def is_inner(self, op: Op) -> bool:
+        """Whether the result is computed on, rather than just handed to the user."""
+        readers = [user for tensor in op.outputs for user, _ in self.uses[tensor] if isinstance(user, Op)]
+        return any(reader.kind != "FAKE_QUANT" and (not moves_values(reader) or self.is_inner(reader)) for reader in readers)
+
+    def weighted_sums(self, op: Op) -> list[Op]:
+        return self._readers(op, "BATCH_MATMUL") if op.kind == "SOFTMAX" else []
 
     def lstm_cell(self, add: Op) -> list[Op]:
         """c = f * c + i * g, and h = o * tanh(c), with their gates."""

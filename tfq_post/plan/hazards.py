@@ -21,6 +21,8 @@ def hazard(op: Op, dtype: str, ranges: Ranges) -> str | None:
         return "its weights are computed at run time"
     if op.activation not in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1") and op.kind != FUSED_LSTM:
         return f"no integer kernel fuses {op.activation}"
+    if op.kind == "SUM":
+        return "it sums over an axis of unknown size, which the reference kernel gets wrong in integers"
     if op.kind == FUSED_LSTM:
         return lstm_refusal(op)
     activations = [ranges.known(tensor) for tensor in op.operands + op.outputs if tensor.is_activation]

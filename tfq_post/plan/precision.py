@@ -61,7 +61,7 @@ def _integer_choice(op: Op, asked: str | None, ranges: Ranges, options: Options,
     eight_bit = "uint8" if options.scheme == "uint8" else "int8"
     dtype = {"int16": "int16", "int8": eight_bit}.get(asked or "", options.scheme)
     bits = options.bits if asked is None else 4 if asked == "int4" else 8
-    refusal = target.refusal(op, dtype) or hazard(op, dtype, ranges)
+    refusal = hazard(op, dtype, ranges) or target.refusal(op, dtype)
     if refusal is None:
         return Choice(dtype, bits, OVERRIDDEN if asked else "")
     # int8 holds exactly what uint8 does. In place of int16 it loses bits, so float comes first there.

@@ -14,6 +14,7 @@ class Ranges:
     pinned: Mapping[Tensor, Range] = field(default_factory=dict)
     measured: Mapping[Tensor, Range] = field(default_factory=dict)
     defaults: Mapping[str, Range] = field(default_factory=dict)  # by the type that the tensor will get
+    mean_squares: Mapping[Tensor, float] = field(default_factory=dict)  # of outputs with fixed parameters
 
     def free(self, tensor: Tensor, dtype: str) -> Range | None:
         """The range of a tensor whose parameters nothing dictates."""

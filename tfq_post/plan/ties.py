@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tfq_post.affine import UNBOUNDED, Params, Range, params_for_range
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
+from tfq_post.graph.schema import CLAMPS
 from tfq_post.ops.table import FUSED_LSTM, float_inputs, spec_of
 from tfq_post.options import Options
 from tfq_post.plan.groups import Group
@@ -80,7 +81,7 @@ class Ties:
         if self.options.custom_ops.get(op.custom_code) != "float_output":
             fixed = spec.fixed_output(dtype)
             for tensor in outputs:
-                self._write(tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype))
+                self._write(tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype, self._implied(op)))
         if op.kind == FUSED_LSTM:
             cell = Group("int16", cell_params(self.ranges.known(op.input(CELL_STATE))))
             for slot, group in ((OUTPUT_STATE, self.written[op.output]), (CELL_STATE, cell)):
@@ -174,9 +175,16 @@ class Ties:
             if tensor in graph.inputs and tensor in self.written:
                 self._tie(self.written[tensor], [Use(graph, slot)])
 
-    def _free(self, tensor: Tensor, dtype: str) -> Group:
+    def _implied(self, op: Op) -> Range | None:
+        """A mean or a clamp cannot leave its input's range, which serves if nothing else gives it one."""
+        source = self.wanted.get(Use(op, 0))
+        if source is None or source.root.extent is None or not (op.kind == "MEAN" or op.kind in CLAMPS):
+            return None
+        return source.root.extent.clamp(CLAMPS.get(op.kind, UNBOUNDED))
+
+    def _free(self, tensor: Tensor, dtype: str, last_resort: Range | None = None) -> Group:
         group = Group(dtype)
-        group.cover(self.ranges.free(tensor, dtype))
+        group.cover(self.ranges.free(tensor, dtype) or last_resort)
         if group.extent is None:
             group.unranged.append(tensor)
         elif group.extent.span:

@@ -2,7 +2,8 @@
 
     y[r, o] = sum over blocks b of  scale[b, o] * (x[r, b, :] . codes[b, :, o])
 
-The input is padded with zeros if the block does not divide its width.
+The input is padded with zeros if the block does not divide its width. Several rows are transposed to
+[1, blocks, rows, block], because the reference kernel mixes up their scales if rows are a batch axis too.
 """
 
 from __future__ import annotations
@@ -38,10 +39,14 @@ def _emulate(op: Op, shared: dict[Tensor, tuple[Tensor, Tensor]]) -> list[Op]:
     if padding := blocks * block - width:
         widths = build.constant([[0, 0], [0, padding]], "int32")
         source = build.add("PAD", build.reshape(source, (rows, width)), widths, shape=(rows, blocks * block))
-    partial = (rows, blocks, 1, outputs)
-    value = build.add("BATCH_MATMUL", build.reshape(source, (rows, blocks, 1, block)), codes, shape=partial)
-    value = build.add("MUL", value, scales, shape=partial)
-    value = build.add("SUM", value, build.constant([1], "int32"), shape=(rows, 1, 1, outputs), keepDims=True)
+    partial = (1, blocks, rows, outputs)
+    if rows == 1:
+        value = build.reshape(source, (1, blocks, 1, block))
+    else:
+        order = build.constant([0, 2, 1, 3], "int32")
+        value = build.add("TRANSPOSE", build.reshape(source, (1, rows, blocks, block)), order, shape=(1, blocks, rows, block))
+    value = build.add("MUL", build.add("BATCH_MATMUL", value, codes, shape=partial), scales, shape=partial)
+    value = build.add("SUM", value, build.constant([1], "int32"), shape=(1, 1, rows, outputs), keepDims=True)
     value = _reshape_like_output(op, value, build)
     if bias := op.optional_input(2):
         value = build.add("ADD", value, bias)

@@ -122,7 +122,7 @@ class Channels:
         all_computed = len(sources) == len(op.operands)
         argument = op.input(1).data if len(op.inputs) > 1 and op.inputs[1] and first == op.inputs[0] else None
         if kind in _AFFINE or (
-            kind in _REDUCTIONS and argument is not None and rank - 1 not in argument % rank
+            kind in _REDUCTIONS and argument is not None and rank - 1 not in argument.ravel() % rank
         ):
             return ids, sources
         if kind == "TRANSPOSE" and argument is not None and argument[-1] % rank == rank - 1:

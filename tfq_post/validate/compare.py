@@ -37,7 +37,7 @@ class Comparison:
         return sum(10 ** (-output.sqnr / 10) for output in self.outputs) / max(len(self.outputs), 1)
 
     def __add__(self, other: Comparison) -> Comparison:
-        changed = sorted(self.changed + other.changed, key=lambda sample: sample.sqnr)[:_MOST_CHANGED]
+        changed = (self.changed + other.changed)[: 2 * _MOST_CHANGED]
         energies = self.signal + other.signal, self.noise + other.noise
         return Comparison(
             self.outputs + other.outputs,

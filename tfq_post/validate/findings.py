@@ -11,7 +11,8 @@ from tfq_post.calibrate.samples import Interface, Sample
 from tfq_post.calibrate.split import WildSample
 from tfq_post.graph.model import Model, Op, Tensor, Use
 from tfq_post.ops.table import moves_values
-from tfq_post.plan.plan import Plan
+from tfq_post.plan.plan import Choice, Plan
+from tfq_post.plan.precision import OVERRIDDEN
 from tfq_post.validate.records import Finding
 from tfq_post.validate.report import Report
 
@@ -21,6 +22,7 @@ _SATURATED = 0.01
 _LOOKED_AT = 32
 # Below the first, outputs are unusable; below the second, they need labels or classes to vouch for them.
 _BAD_SQNR, _DOUBTFUL_SQNR = 10.0, 20.0
+_ENOUGH_TO_VOUCH = 20
 _RAISE_PRECISION = (
     "Look at report.sensitivity() for the layers at fault, or set min_sqnr or max_drop to have them raised."
 )
@@ -73,7 +75,7 @@ def _accuracy_findings(report: Report) -> Iterator[Finding]:
         return
     for output in report.outputs:
         agrees = output.agreement is not None and output.agreement >= 0.9
-        vouched = agrees or (metric is not None and len(report.outputs) == 1)
+        vouched = count >= _ENOUGH_TO_VOUCH and (agrees or (metric is not None and len(report.outputs) == 1))
         if output.sqnr < (_BAD_SQNR if vouched else _DOUBTFUL_SQNR):
             agreement = (
                 "" if output.agreement is None else f", and {output.agreement:.0%} top-class agreement"
@@ -129,7 +131,7 @@ def input_findings(
             outside = sum(
                 np.count_nonzero((v < covered.low - slack) | (v > covered.high + slack)) for v in values
             )
-            if (share := outside / max(sum(value.size for value in values), 1)) > _SATURATED:
+            if (share := outside / max(sum(value.size for value in values), 1)) > _SATURATED and outside > 4:
                 yield _saturation(f"input {spec.name!r}", share, covered)
 
 
@@ -221,7 +223,11 @@ def _island_findings(report: Report) -> Iterator[Finding]:
 
 
 def weight_findings(model: Model, plan: Plan) -> Iterator[Finding]:
-    """In a fake-quant model, the weights that training did not prepare for their new grid."""
+    """Layers that are stored otherwise than the scheme, or their fake-quant training, would have it."""
+    remarks = {op.layer: choice.reason for op, choice in plan.choices.items() if _is_remarkable(choice)}
+    for reason in dict.fromkeys(remarks.values()):
+        layers = [layer for layer in remarks if remarks[layer] == reason]
+        yield Finding("other_precision", "note", f"{_listed(layers)} did not get the scheme's own form: {reason}.")
     if not any(op.kind == "FAKE_QUANT" for op in model.ops()) and all(
         t.learned_step is None for t in model.tensors()
     ):
@@ -253,3 +259,13 @@ def weight_findings(model: Model, plan: Plan) -> Iterator[Finding]:
             yield Finding(
                 code, "note", f"The weights of {', '.join(map(repr, layers[:4]))}{more} {what}.", fix
             )
+
+
+def _is_remarkable(choice: Choice) -> bool:
+    """Ops left wholly in float are listed elsewhere, and overrides are the user's own."""
+    return choice.reason not in ("", OVERRIDDEN) and not choice.reason.startswith("it only moves") and choice.weight_bits != 32
+
+
+def _listed(layers: Sequence[str]) -> str:
+    more = f" and {len(layers) - 4} more" if len(layers) > 4 else ""
+    return ", ".join(map(repr, layers[:4])) + more

@@ -1,0 +1,110 @@
+"""Overrides, sensitivity and budgets."""
+
+import numpy as np
+import pytest
+from graphs import Net, is_all_integer, kinds_of, mlp, ops_of, quantize, run, small_cnn, worst_sqnr
+
+from tfq_post import QuantizationError, QuantizationWarning
+from tfq_post import quantize as quantize_loudly
+
+
+def precisions(result):
+    return {layer.name: (layer.precision, layer.weight_bits) for layer in result.report.layers if layer.weight_bits}
+
+
+def test_overrides_by_name_and_glob():
+    content, x = small_cnn()
+    result = quantize(content, x, overrides={"stem": "float", "*wise": "int16", "hidden": "int4", "pointwise": "int8"})
+    assert precisions(result) == {
+        "stem": ("float", 32),
+        "depthwise": ("int16", 8),
+        "pointwise": ("int8", 8),
+        "hidden": ("int8", 4),
+        "scores": ("int8", 8),
+    }
+    assert worst_sqnr(content, result.content, x) > 18
+
+
+def test_float_from_a_layer_on_has_one_boundary():
+    kinds = kinds_of(quantize(*small_cnn(), overrides={"pointwise...": "float"}).content)
+    assert [kind for kind in kinds if "QUANTIZE" in kind] == ["DEQUANTIZE"]
+    assert kinds.index("DEQUANTIZE") == 2
+
+
+@pytest.mark.parametrize("option", [{"overrides": {"hiden": "float"}}, {"ranges": {"hiden": (0, 1)}}])
+def test_a_name_that_matches_nothing_lists_near_ones(option):
+    with pytest.raises(QuantizationError, match="'hiden' matches nothing.*Did you mean 'hidden'"):
+        quantize(*mlp(), **option)
+
+
+def fragile_model():
+    """One layer's largest weights read an input that is always zero, and set a scale too coarse for the rest."""
+    net = Net()
+    x = net.dense(net.input(1, 16), 16, "RELU", name="first")
+    x = net.op("PAD", net.op("TANH", net.dense(x, 15, name="second")), [[0, 0], [0, 1]])
+    weights = net.weights(16, 16, fan_in=16)
+    weights[:, -1] = 60
+    x = net.dense(net.dense(x, weights=weights, name="fragile"), 16, "RELU", name="fourth")
+    content, x = net.content(net.dense(x, 5, name="last")), net.data(656)[0]
+    return content, x[:256], (x[256:], run(content, x[256:])[0].argmax(-1).ravel())
+
+
+def test_the_fragile_layer_ranks_first():
+    content, x, _ = fragile_model()
+    report = quantize(content, x, tune=False).report
+    worst, second = report.sensitivity()[:2]
+    assert worst.name == "fragile"
+    assert worst.sqnr_alone < second.sqnr_alone - 10
+    accumulated = {layer.name: layer.sqnr_accumulated for layer in report.layers}
+    assert accumulated["fragile"] < accumulated["second"] - 10
+
+
+def error_rate(labels, scores):
+    return np.mean(scores.argmax(-1) != labels)
+
+
+@pytest.mark.parametrize("budget", [{"min_sqnr": 22}, {"max_drop": 0.08}, {"max_drop": 0.08, "metric": error_rate}])
+def test_only_the_fragile_layer_is_raised_and_its_overrides_reproduce_the_file(budget):
+    content, x, labelled = fragile_model()
+    result = quantize(content, x, validation_data=labelled, tune=False, **budget)
+    chosen = result.report.budget
+    assert (chosen.met, chosen.overrides) == (True, {"fragile": "float"})
+    assert chosen.search_samples + result.report.validation_samples == len(labelled[0])
+    assert "overrides={'fragile': 'float'}" in str(result.report)
+    assert quantize(content, x, validation_data=labelled, tune=False, overrides=chosen.overrides).content == result.content
+
+
+def test_a_tuned_search_is_reproducible_too():
+    content, x = small_cnn()
+    result = quantize(content, x, weight_bits=4, min_sqnr=26)
+    assert "int8" in result.report.budget.overrides.values()
+    assert quantize(content, x, weight_bits=4, overrides=result.report.budget.overrides).content == result.content
+
+
+def test_a_budget_that_is_met_raises_nothing():
+    assert quantize(*mlp(), min_sqnr=15).report.budget.overrides == {}
+
+
+def test_an_integer_only_search_stays_integer_and_admits_a_miss():
+    content, x = small_cnn()
+    with pytest.warns(QuantizationWarning, match=r"budget \(min_sqnr=90\) is not met. The best found has"):
+        result = quantize_loudly(content, x, min_sqnr=90, integer_only=True)
+    assert is_all_integer(result.content)
+    assert result.report.sqnr > quantize(content, x).report.sqnr
+
+
+def test_max_drop_needs_labels():
+    with pytest.raises(QuantizationError, match="max_drop needs labels"):
+        quantize(*mlp(), max_drop=0.01)
+
+
+def test_a_size_budget_packs_the_layers_that_mind_least():
+    net = Net()
+    x = net.input(1, 64)
+    faint = net.dense(x, weights=0.02 * net.weights(64, 64), name="faint")
+    content, data = net.content(net.add(net.dense(x, weights=net.weights(64, 64), name="loud"), faint)), net.data(128)
+    limit = len(quantize(content, data).content) - 1500
+    result = quantize(content, data, max_bytes=limit)
+    assert len(result.content) <= limit
+    assert [op.input(1).dtype for op in ops_of(result.content, "FULLY_CONNECTED")] == ["int4", "int8"]
+    assert not quantize(content, data, max_bytes=1000).report.budget.met

@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from graphs import mlp, quantize, small_cnn
+from PIL import Image
+
+from tfq_post import Report, Statistics
+from tfq_post.cli import main
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    content, x = mlp()
+    (tmp_path / "float.tflite").write_bytes(content)
+    np.save(tmp_path / "x.npy", x)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def command(text):
+    return main(text.split())
+
+
+def test_flags_are_the_options(folder, capsys):
+    flags = "--no-tune --io uint8 --range features=-2,2 --override scores=int4 --default-range -8,8"
+    extras = "--report r.json --report r.html --c-source m.cc --save-statistics s.json"
+    assert command(f"quantize float.tflite --data x.npy -o out/q.tflite {flags} {extras}") == 0
+    options = {"tune": False, "io": "uint8", "ranges": {"features": (-2, 2)}, "overrides": {"scores": "int4"}}
+    assert (folder / "out/q.tflite").read_bytes() == quantize(*mlp(), **options).content
+    assert "SQNR" in capsys.readouterr().out
+    assert Report.load("r.json").calibration_samples == Statistics.load("s.json").samples
+    assert {"m.cc", "m.h", "r.html"} <= set(os.listdir())
+
+
+def test_a_folder_of_labelled_images(folder, capsys):
+    (folder / "cnn.tflite").write_bytes(small_cnn()[0])
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (24, 20, 30, 3), np.uint8)):
+        (folder / f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"photos/{number % 2}/{number}.PNG")
+    (folder / "photos/0/notes.txt").write_text("stray")
+    assert command("quantize cnn.tflite --data photos --scale 255 -o q.tflite") == 0
+    printed = capsys.readouterr()
+    assert "accuracy" in printed.out
+    assert "notes.txt" in printed.err
+
+
+def test_compare_exits_by_its_budget_and_inspect_reads_the_file(folder, capsys):
+    command("quantize float.tflite --data x.npy -o q.tflite -q")
+    assert capsys.readouterr().out == ""
+    assert command("compare float.tflite q.tflite --data x.npy --min-sqnr 20") == 0
+    assert command("compare float.tflite q.tflite --data x.npy --min-sqnr 80") == 1
+    capsys.readouterr()
+    assert command("inspect q.tflite") == 0
+    assert "2 FULLY_CONNECTED v4" in capsys.readouterr().out
+    assert command("inspect q.tflite --ops") == 0
+    assert "RELU  # hidden" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.tflite --data x.npy -o q.tflite", "No such file"),
+        ("float.tflite --data missing.npy -o q.tflite", "missing.npy"),
+        ("x.npy --data x.npy -o q.tflite", "not a TensorFlow Lite model"),
+        ("float.tflite -o q.tflite", "needs calibration data"),
+        ("float.tflite --data x.npy -o float.tflite", "overwrite the float model"),
+        ("float.tflite --data x.npy -o x.npy/q.tflite", "Cannot write"),
+    ],
+)
+def test_errors_are_one_line_and_leave_the_old_file(folder, capsys, arguments, message):
+    (folder / "q.tflite").write_bytes(b"previous")
+    assert command(f"quantize {arguments}") == 2
+    assert message in capsys.readouterr().err
+    assert (folder / "q.tflite").read_bytes() == b"previous"
+    assert sorted(os.listdir()) == ["float.tflite", "q.tflite", "x.npy"]
+
+
+@pytest.mark.parametrize("arguments", ["--help", "quantize float.tflite --data x.npy -o q.tflite"])
+def test_tensorflow_is_not_imported(folder, arguments):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    launch = [sys.executable, "-X", "importtime", "-m", "tfq_post", *arguments.split()]
+    done = subprocess.run(launch, env=environment, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "tfq_post.cli" in imported
+    assert not imported & {"tensorflow", "keras"}

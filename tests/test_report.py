@@ -1,0 +1,102 @@
+"""Findings, the report's formats, and comparing files."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from graphs import Net, codes_of, mlp, quantize, run, sqnr
+
+import tfq_post
+from tfq_post import QuantizationError, QuantizationWarning, Report
+from tfq_post.graph.read import read_model
+from tfq_post.graph.write import write_model
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_the_figures_are_those_of_the_written_bytes():
+    content, x = mlp()
+    expected, labels = run(content, x[64:])[0][:, 0], np.arange(32) % 4
+    result = quantize(content, x[:64], validation_data=(x[64:], labels))
+    actual, report = run(result.content, x[64:])[0][:, 0], result.report
+    assert report.sqnr == pytest.approx(sqnr(expected, actual), abs=0.01)
+    assert report.agreement == np.mean(expected.argmax(1) == actual.argmax(1))
+    assert (report.metric.original, report.metric.quantized) == tuple(np.mean(y.argmax(1) == labels) for y in (expected, actual))
+    assert (report.float_bytes, report.quantized_bytes) == (len(content), len(result.content))
+    errors = np.square(expected - actual).sum(1)
+    assert errors[report.changed_samples[0].number] == pytest.approx(errors.max())
+    assert report.runtimes[0].runtime == "reference kernels"
+
+
+def test_held_out_samples_are_not_calibrated_on():
+    report = quantize(*mlp()).report
+    assert (report.calibration_samples, report.validation_samples, report.validated_on) == (84, 12, "held out")
+
+
+def test_calibrating_on_another_scale_is_found():
+    content, _ = mlp()
+    pixels = np.random.default_rng(0).integers(0, 256, (128, 8))
+    pixels[:, :2] = 0, 255
+    with pytest.warns(QuantizationWarning, match="scaled unlike.*from 0 to 1 in calibration, but from 0 to 255"):
+        tfq_post.quantize(content, pixels / 255, validation_data=pixels)
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"ranges": {"features": (-0.5, 0.5)}}, "saturation"),
+        ({"ranges": {"features": (-1e4, 1e4)}}, "constant_output"),
+        ({"ranges": {"hidden": (0, 200)}}, "poor_accuracy"),
+        ({"samples": 10}, "few_samples"),
+    ],
+)
+def test_findings(options, code):
+    content, x = mlp()
+    assert code in codes_of(quantize(content, x, **options).report)
+    assert not quantize(content, x).report.findings
+
+
+def test_json_round_trips(tmp_path):
+    report = quantize(*mlp(), min_sqnr=20).report
+    path = report.save(tmp_path / "deep" / "report.json")
+    assert Report.load(path) == report == pickle.loads(pickle.dumps(report))
+    assert json.loads(path.read_text())["sensitivity"] == [layer.name for layer in report.sensitivity()]
+
+
+def test_version_1_still_opens_whole():
+    stored = json.loads((FIXTURES / "report_v1.json").read_text())
+    opened = Report.load(FIXTURES / "report_v1.json").to_dict()
+    assert {key: opened[key] for key in stored if key != "verdict"} == {k: v for k, v in stored.items() if k != "verdict"}
+
+
+def test_names_stay_text_in_the_terminal():
+    net = Net()
+    content = net.content(net.op("SIGN", net.dense(net.input(1, 4), 4), name="[red]\x1b[2Jodd[/]"))
+    text = str(quantize(content, net.data()).report)
+    assert "[red]\\x1b[2Jodd[/]" in text
+    assert "\x1b" not in text
+
+
+def test_compare_matches_outputs_that_another_tool_renamed_and_reordered():
+    net = Net()
+    x = net.input(1, 8)
+    content, data = net.content(net.dense(x, 4), net.dense(x, 4)), net.data(128)
+    result = quantize(content, data, validation_data=data)
+    foreign = read_model(result.content)
+    foreign.graphs[0].outputs.reverse()
+    for number, tensor in enumerate(foreign.graphs[0].outputs):
+        tensor.name = f"Identity_{number}"
+    report = tfq_post.compare(content, write_model(foreign), data)
+    assert (report.scheme, report.outputs) == ("int8", result.report.outputs)
+    with pytest.raises(QuantizationError, match="not the same model"):
+        tfq_post.compare(mlp()[0], result, data)
+
+
+def test_the_assertion():
+    content, x = mlp()
+    result = quantize(content, x)
+    assert tfq_post.assert_accuracy(content, result, x, min_sqnr=25).budget.met
+    with pytest.raises(AssertionError, match="min_sqnr=80: NOT met"):
+        tfq_post.assert_accuracy(content, result, x, min_sqnr=80)
