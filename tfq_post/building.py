@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from tfq_post.calibration import Calibration
 from tfq_post.job import Job
 from tfq_post.plan.planner import Planner
 from tfq_post.progress import stage
+from tfq_post.runtime.image import LARGE_MODEL
 from tfq_post.tune.budget import BudgetSearch, Outcome
 from tfq_post.tune.candidate import Candidate
+from tfq_post.validate.compare import Comparison
+from tfq_post.validate.judge import Samples
 
 _GUARD_SAMPLES = 100
 
@@ -40,14 +44,21 @@ class CandidateBuilder:
             return replace(
                 tuner.search_scales(plain), tuning="little, for want of samples" if job.options.wants_four_bits else "none, for want of samples"
             )
-        with stage("Tuning"):
-            return self._better(tuner.tune(plain), plain)
+        samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in job.samples("guarding").items()}
+        # Tuning leaves a core idle much of the time; a large model has no memory to spare for using it.
+        with stage("Tuning"), ThreadPoolExecutor(1) as pool:
+            scoring = pool.submit(self._score_once, plain, samples)
+            if job.source.size > LARGE_MODEL:
+                scoring.result()
+            return self._better(tuner.tune(plain), plain, scoring.result(), samples)
 
-    def _better(self, tuned: Candidate, plain: Candidate) -> Candidate:
+    def _score_once(self, candidate: Candidate, samples: Samples) -> Comparison:
+        comparison = self.job.judge.score(candidate.testable, samples)
+        candidate.forget_file()
+        return comparison
+
+    def _better(self, tuned: Candidate, plain: Candidate, before: Comparison, samples: Samples) -> Candidate:
         """The guard: tuning must prove itself on samples that it has not seen."""
-        samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in self.job.samples("guarding").items()}
-        before = self.job.judge.score(plain.testable, samples)
-        plain.forget_file()
         after = self.job.judge.score(tuned.testable, samples)
         figures = f"{after.sqnr:.1f} dB tuned, {before.sqnr:.1f} dB with plain min/max"
         keeps = after.distortion < before.distortion

@@ -59,10 +59,10 @@ class InputSpec:
                     return Rows(array.reshape(-1, *shape), array.shape[:leading])
         raise self._wrong_shape(array.shape, first)
 
-    def sample(self, rows: np.ndarray, number: int) -> np.ndarray:
-        """One run's rows as a checked array of the model's own type."""
+    def sample(self, rows: np.ndarray, number: int, borrow: bool) -> np.ndarray:
+        """One run's rows as a checked array of the model's own type; with `borrow`, a view where one will do."""
         self.check(rows, number)
-        sample = np.array(rows, self.dtype if self.dtype in NUMPY_TYPES else None, order="C")
+        sample = (np.asarray if borrow else np.array)(rows, self.dtype if self.dtype in NUMPY_TYPES else None, order="C")
         return sample if self.has_batch_axis else sample.reshape(sample.shape[1:])
 
     def check(self, rows: np.ndarray, first: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfq_post.calibrate.batches import arrange, arrange_labels, batches_of, is_indexed, split_labels
+from tfq_post.calibrate.batches import arrange, arrange_labels, batches_of, is_indexed, is_one_batch, split_labels
 from tfq_post.calibrate.inputs import InputSpec
 from tfq_post.calibrate.spool import Kept, Spool, fetch
 from tfq_post.errors import QuantizationError
@@ -105,6 +105,7 @@ class Drawer:
         self.spool = spool
         self.lead: tuple[int, ...] = ()  # leading axes of the last batch's first input
         self.row_count = 0
+        self.borrows = False  # only arrays given whole are sure not to be refilled
 
     def draw(self, data: Any, cap: int | None, what: str = "data") -> list[Sample]:
         samples = list(itertools.islice(self.samples(data, cap), cap))
@@ -116,6 +117,7 @@ class Drawer:
 
     def samples(self, data: Any, cap: int | None) -> Iterator[Sample]:
         source: Any = batches_of(data, self.interface.inputs)
+        self.borrows = is_one_batch(data, self.interface.inputs)
         plain = all(spec.batch == 1 for spec in self.interface.inputs) and not self.interface.is_streaming
         if is_indexed(source):
             if cap and len(source) and (len(source) == 1 or plain):
@@ -220,7 +222,7 @@ class Drawer:
 
         pairs = zip(batch.rows, self.interface.inputs)
         arrays = [
-            None if rows is None else spec.sample(taken(rows, spec.batch), number) for rows, spec in pairs
+            None if rows is None else spec.sample(taken(rows, spec.batch), number, self.borrows) for rows, spec in pairs
         ]
         size = self._leading(batch.rows)[1].batch
         labels = tuple(None if part is None else np.array(taken(part, size)) for part in batch.labels)
@@ -228,7 +230,7 @@ class Drawer:
         continues = stateful and bool(pick % batch.sequence_length if batch.sequence_length else number)
         checksum = zlib.crc32(b"".join(_digest(array) for array in arrays if array is not None))
         kept = tuple(
-            self.spool.keep(array) if self.spool and array is not None else array for array in arrays
+            self.spool.keep(array) if self.spool and array is not None and array.flags.owndata else array for array in arrays
         )
         return Sample(number, kept, labels, continues, checksum)
 

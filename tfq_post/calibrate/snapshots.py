@@ -86,11 +86,13 @@ class Snapshots(dict[Tensor, Snapshot]):
             for t, rows in wanted.items()
         }
         total = sample_count * sum(rows * tensor.shape[-1] for tensor, rows in kept.items())
-        for tensor, rows in kept.items():
-            shape = sample_count, max(rows * min(_MOST_VALUES, total) // total, 1), tensor.shape[-1]
-            self[tensor] = Snapshot(
-                np.zeros(shape, "f"), np.zeros(shape[::2], "f"), np.zeros(shape[::2], "f")
-            )
+        kept = {tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()}
+        # One block gets huge pages from the system, which are much quicker to touch for the first time.
+        sizes = [sample_count * (rows + 2) * tensor.shape[-1] for tensor, rows in kept.items()]
+        for tensor, block in zip(kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))):
+            rows = block.reshape(-1, tensor.shape[-1])
+            lows, highs, recorded = np.split(rows, [sample_count, 2 * sample_count])
+            self[tensor] = Snapshot(recorded.reshape(sample_count, -1, tensor.shape[-1]), lows, highs)
 
     def record(self, indices: list[int], tensor: Tensor, values: np.ndarray) -> tuple[float, float] | None:
         """Note these samples' values, stacked, and return their extremes, which come free."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +34,10 @@ def _explained() -> Iterator[None]:
 class Session:
     """Runs the first graph on arrays in the graph's own types. Not for use by two threads at once."""
 
+    announced = False
+
     def __init__(self, source: bytes | Path, kernels: str = "xnnpack", threads: int = 1) -> None:
+        self.kernels = kernels
         where = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
         with _explained():
             self.interpreter = Interpreter(
@@ -47,8 +50,11 @@ class Session:
         self.allocated = False
 
     def allocate(self) -> None:
-        with _explained(), captured_native_output():
+        # XNNPACK announces itself once in a process.
+        is_first = self.kernels == "xnnpack" and not Session.announced
+        with _explained(), captured_native_output() if is_first else nullcontext():
             self.interpreter.allocate_tensors()
+            Session.announced |= is_first
             self.outputs = [detail["index"] for detail in self.interpreter.get_output_details()]
         self.allocated = True
 

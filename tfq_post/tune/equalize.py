@@ -30,7 +30,7 @@ _ROUNDS = 16
 _SUMMARY_ROWS = 512
 _MOST_FACTOR = 1e4
 # Error feedback removes about this much of the weights' rounding noise.
-_WEIGHT_NOISE_LEFT = 0.15
+_WEIGHT_NOISE_LEFT = 0.3
 _RARE_FLOOR = 0.25
 
 

@@ -18,8 +18,8 @@ from tfq_post.tune.rounding import round_with_feedback, search_steps
 
 # Multiply-adds to spend on rounding one 4-bit layer at several scales, and how far those stray.
 _TRIAL_WORK = 1e9
-_FEWEST_TRIALS, _MOST_TRIALS = 3, 24
-_TRIAL_SPAN = (0.85, 1.3)
+_FEWEST_TRIALS, _MOST_TRIALS = 3, 40
+_TRIAL_SPAN = (0.8, 1.35)
 
 
 def searched_params(op: Op, weights: np.ndarray, plan: Plan, importance: np.ndarray | None = None) -> Params:

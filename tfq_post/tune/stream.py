@@ -5,6 +5,7 @@ There is no simulator: each stretch is written as a small model and run on the r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from tfq_post.calibrate.samples import Sample
 from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.graph.slices import last_reads, slice_model
 from tfq_post.graph.write import write_model
+from tfq_post.ops.table import multiply_adds, spec_of
 from tfq_post.plan.plan import Plan
 from tfq_post.runtime.session import Session
 from tfq_post.runtime.workers import share_out, worker_count
@@ -20,7 +22,10 @@ from tfq_post.transform.lower import lower
 
 _MOST_BYTES = 280 << 20
 _FEWEST_SAMPLES = 8
-_WORTH_A_THREAD = 1 << 16
+_WORTH_A_THREAD = 1 << 18
+# Small tensors go through several samples at a time, since a call costs more than they do.
+_BATCH_VALUES, _LARGEST_BATCH = 1 << 19, 32
+_ROW_WISE = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"})
 
 
 class Stream:
@@ -89,16 +94,34 @@ class Stream:
         results: list[list] = [[None] * self.count for _ in outputs]
         has_state = any(tensor.is_variable for tensor in part.tensors())
 
-        def work(indices: Iterator[int]) -> None:
+        size = sum(tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant)
+        alike = all(value.shape == values[0].shape for values in inputs for value in values)
+        batch = min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH) if alike and all(map(_keeps_rows_apart, ops)) else 1
+
+        def work(numbers: Iterator[int]) -> None:
             session = Session(content)
-            for index in indices:
+            for number in numbers:
+                taken = np.s_[number * batch : (number + 1) * batch]
                 if has_state:
                     session.reset()
-                for found, value in zip(results, session.run([values[index] for values in inputs])):
-                    found[index] = value
+                made = session.run([np.concatenate(values[taken]) if batch > 1 else values[number] for values in inputs])
+                for found, value in zip(results, made):
+                    found[taken] = list(value[:, None]) if batch > 1 else [value]
                 for values in spent:
-                    values[index] = None
+                    values[taken] = [None] * len(values[taken])
 
-        heavy = sum(tensor.size for each in ops for tensor in each.operands + each.outputs) > _WORTH_A_THREAD
-        share_out(work, self.count, worker_count(2 * len(content)) if heavy else 1)
+        heavy = sum(map(multiply_adds, ops)) + 16 * size > _WORTH_A_THREAD
+        share_out(work, math.ceil(self.count / batch), worker_count(2 * len(content)) if heavy else 1)
         self.values |= zip(outputs, results)
+
+
+def _keeps_rows_apart(op: Op) -> bool:
+    """Whether the op does the same to each sample when several are stacked along its first axis."""
+    if op.kind not in _ROW_WISE and spec_of(op).function is None:
+        return False
+    computed = [tensor for tensor in op.operands + op.outputs if not tensor.is_constant]
+    if any(len(tensor.shape) < 2 or tensor.shape[0] != 1 for tensor in computed):
+        return False
+    if op.kind == "MEAN":
+        return op.input(1).is_constant and bool((op.input(1).values % len(op.input(0).shape)).all())
+    return len({len(tensor.shape) for tensor in computed}) == 1 and (not spec_of(op).weighted or len(computed) == 2)
