@@ -26,7 +26,9 @@ def seeds():
     annotated = read_model(mlp()[0])
     annotated.metadata, annotated.attachments = {"note": b"text"}, [(zipfile.ZipInfo("a.txt"), b"a")]
     packed = quantize(mlp(width=32)[0], None, scheme="blockwise").content
-    built = [op_cases.build(kind)[0] for kind in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SPLIT_V", "TRANSPOSE_CONV")]
+    built = [
+        op_cases.build(kind)[0] for kind in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SPLIT_V", "TRANSPOSE_CONV")
+    ]
     return [write_model(annotated), packed, quantize(*small_cnn(), weight_bits=4).content, *built]
 
 
@@ -38,7 +40,9 @@ def mutated(content, random):
         if kind < 0.45:
             data[at] = random.integers(256)
         else:
-            data[at & ~3 : (at & ~3) + 4] = int(random.choice(EDGES) if kind < 0.9 else random.integers(len(data))).to_bytes(4, "little")
+            data[at & ~3 : (at & ~3) + 4] = int(
+                random.choice(EDGES) if kind < 0.9 else random.integers(len(data))
+            ).to_bytes(4, "little")
     return bytes(data[: random.integers(len(data))] if random.random() < 0.05 else data)
 
 

@@ -42,7 +42,11 @@ def test_a_quantized_file_is_refused(scheme):
 
 
 def test_other_things_are_not_models(tmp_path):
-    for model, message in ((tmp_path, "not a SavedModel"), (42, "not int"), (keras.layers.Dense(1), "keras.Model")):
+    for model, message in (
+        (tmp_path, "not a SavedModel"),
+        (42, "not int"),
+        (keras.layers.Dense(1), "keras.Model"),
+    ):
         with pytest.raises(QuantizationError, match=message):
             quantize(model, X)
 
@@ -91,13 +95,18 @@ def test_a_file_beyond_the_flatbuffer_limit_is_refused_unread(tmp_path):
 def test_mutated_files_give_only_quantization_errors():
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     script = Path(__file__).with_name("fuzz_reader.py")
-    done = subprocess.run([sys.executable, script, "3000"], env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, script, "3000"], env=environment, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr[-2000:]
 
 
 @pytest.mark.parametrize(
     ("failure", "raised"),
-    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space left on device"), QuantizationError)],
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (OSError(errno.ENOSPC, "No space left on device"), QuantizationError),
+    ],
 )
 def test_an_interrupted_write_keeps_the_previous_file(tmp_path, monkeypatch, failure, raised):
     result = quantize(*mlp())

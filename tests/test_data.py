@@ -18,7 +18,9 @@ CLEAN, LABELS = PIXELS.astype(np.float32), np.arange(50) % 3
 
 def grey_model():
     net = Net()
-    return net.content(net.dense(net.op("RESHAPE", net.conv(net.input(1, 6, 6, 1, name="image"), 2), [1, 72]), 3))
+    return net.content(
+        net.dense(net.op("RESHAPE", net.conv(net.input(1, 6, 6, 1, name="image"), 2), [1, 72]), 3)
+    )
 
 
 class Batches(keras.utils.PyDataset):
@@ -72,7 +74,10 @@ def test_samples_spilled_to_disk_give_the_same_bytes(expected, monkeypatch):
 
 def test_data_frames():
     content, x = mlp()
-    assert quantize(content, (pd.DataFrame(x), pd.Series(np.arange(96) % 4))).content == quantize(content, x).content
+    assert (
+        quantize(content, (pd.DataFrame(x), pd.Series(np.arange(96) % 4))).content
+        == quantize(content, x).content
+    )
 
 
 def test_several_inputs_and_a_fixed_batch():
@@ -81,7 +86,12 @@ def test_several_inputs_and_a_fixed_batch():
     a, b = net.data(16)
     rows = [a.reshape(-1, 3), b.reshape(-1, 3)]
     result = quantize(content, [a, b])
-    for data in (rows, tuple(rows), {"b": b, "a": a}, ([rows[0][i : i + 7], rows[1][i : i + 7]] for i in range(0, 64, 7))):
+    for data in (
+        rows,
+        tuple(rows),
+        {"b": b, "a": a},
+        ([rows[0][i : i + 7], rows[1][i : i + 7]] for i in range(0, 64, 7)),
+    ):
         assert quantize(content, data).content == result.content
     np.testing.assert_allclose(result.predict([a, b]), run(result.content, [a, b])[0], rtol=1e-6)
     assert result.predict([part[:6] for part in rows]).shape == (6, 3)

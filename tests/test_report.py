@@ -23,7 +23,9 @@ def test_the_figures_are_those_of_the_written_bytes():
     actual, report = run(result.content, x[64:])[0][:, 0], result.report
     assert report.sqnr == pytest.approx(sqnr(expected, actual), abs=0.01)
     assert report.agreement == np.mean(expected.argmax(1) == actual.argmax(1))
-    assert (report.metric.original, report.metric.quantized) == tuple(np.mean(y.argmax(1) == labels) for y in (expected, actual))
+    assert (report.metric.original, report.metric.quantized) == tuple(
+        np.mean(y.argmax(1) == labels) for y in (expected, actual)
+    )
     assert (report.float_bytes, report.quantized_bytes) == (len(content), len(result.content))
     errors = np.square(expected - actual).sum(1)
     assert errors[report.changed_samples[0].number] == pytest.approx(errors.max())
@@ -32,14 +34,20 @@ def test_the_figures_are_those_of_the_written_bytes():
 
 def test_held_out_samples_are_not_calibrated_on():
     report = quantize(*mlp()).report
-    assert (report.calibration_samples, report.validation_samples, report.validated_on) == (84, 12, "held out")
+    assert (report.calibration_samples, report.validation_samples, report.validated_on) == (
+        84,
+        12,
+        "held out",
+    )
 
 
 def test_calibrating_on_another_scale_is_found():
     content, _ = mlp()
     pixels = np.random.default_rng(0).integers(0, 256, (128, 8))
     pixels[:, :2] = 0, 255
-    with pytest.warns(QuantizationWarning, match="scaled unlike.*from 0 to 1 in calibration, but from 0 to 255"):
+    with pytest.warns(
+        QuantizationWarning, match="scaled unlike.*from 0 to 1 in calibration, but from 0 to 255"
+    ):
         tfq_post.quantize(content, pixels / 255, validation_data=pixels)
 
 
@@ -68,7 +76,9 @@ def test_json_round_trips(tmp_path):
 def test_version_1_still_opens_whole():
     stored = json.loads((FIXTURES / "report_v1.json").read_text())
     opened = Report.load(FIXTURES / "report_v1.json").to_dict()
-    assert {key: opened[key] for key in stored if key != "verdict"} == {k: v for k, v in stored.items() if k != "verdict"}
+    assert {key: opened[key] for key in stored if key != "verdict"} == {
+        k: v for k, v in stored.items() if k != "verdict"
+    }
 
 
 def test_names_stay_text_in_the_terminal():

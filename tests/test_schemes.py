@@ -1,6 +1,20 @@
 import numpy as np
 import pytest
-from graphs import KERNELS, Net, as_tensor, codes_of, is_all_integer, kinds_of, mlp, ops_of, quantize, run, small_cnn, sqnr, worst_sqnr
+from graphs import (
+    KERNELS,
+    Net,
+    as_tensor,
+    codes_of,
+    is_all_integer,
+    kinds_of,
+    mlp,
+    ops_of,
+    quantize,
+    run,
+    small_cnn,
+    sqnr,
+    worst_sqnr,
+)
 from op_cases import fused_lstm
 
 from tfq_post import QuantizationError
@@ -39,8 +53,14 @@ def test_scheme(scheme, bits, stored, least, kernels):
 
 def test_uint8_is_per_tensor_and_int16_has_wide_biases():
     content, x = small_cnn()
-    assert all(t.params.scale.size == 1 for t in read_model(quantize(content, x, scheme="uint8").content).tensors() if t.params)
-    assert {op.input(2).dtype for op in ops_of(quantize(content, x, scheme="int16").content, "CONV_2D")} == {"int64"}
+    assert all(
+        t.params.scale.size == 1
+        for t in read_model(quantize(content, x, scheme="uint8").content).tensors()
+        if t.params
+    )
+    assert {op.input(2).dtype for op in ops_of(quantize(content, x, scheme="int16").content, "CONV_2D")} == {
+        "int64"
+    }
 
 
 @pytest.mark.parametrize("scheme", ["dynamic", "weight_only"])
@@ -57,14 +77,22 @@ def test_tables_matrices_and_lstms_are_compressed_too(scheme):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(
     ("shape", "activation"),
-    [((1, 64), "NONE"), ((1, 3, 64), "RELU"), ((2, 2, 3, 64), "RELU6"), ((1, 50), "RELU_N1_TO_1"), ((64,), "NONE")],
+    [
+        ((1, 64), "NONE"),
+        ((1, 3, 64), "RELU"),
+        ((2, 2, 3, 64), "RELU6"),
+        ((1, 50), "RELU_N1_TO_1"),
+        ((64,), "NONE"),
+    ],
 )
 def test_subchannel_takes_any_rank_activation_and_width(shape, activation, bits):
     net = Net()
     content, x = net.content(net.dense(net.input(*shape), 16, activation)), net.data()
     written = quantize(content, None, scheme="subchannel", weight_bits=bits, block_size=16).content
     core = [kind for kind in kinds_of(written) if kind != "DEQUANTIZE"]
-    assert core[core.index("BATCH_MATMUL") :] == ["BATCH_MATMUL", "MUL", "SUM", "RESHAPE", "ADD"] + [activation] * (activation != "NONE")
+    assert core[core.index("BATCH_MATMUL") :] == ["BATCH_MATMUL", "MUL", "SUM", "RESHAPE", "ADD"] + [
+        activation
+    ] * (activation != "NONE")
     assert all(worst_sqnr(content, written, x, kernels) > (36 if bits == 8 else 18) for kernels in KERNELS)
 
 
@@ -152,12 +180,24 @@ def as_matmul(op):
 
 
 SPOILERS = {
-    "int32 bias": ("int16", "CONV_2D", lambda op: retype(op.input(2), Params("int32", op.input(2).params.scale, axis=0))),
-    "4-bit weights": ("int16", "DEPTHWISE_CONV_2D", lambda op: retype(op.input(1), Params("int4", op.input(1).params.scale, axis=3))),
+    "int32 bias": (
+        "int16",
+        "CONV_2D",
+        lambda op: retype(op.input(2), Params("int32", op.input(2).params.scale, axis=0)),
+    ),
+    "4-bit weights": (
+        "int16",
+        "DEPTHWISE_CONV_2D",
+        lambda op: retype(op.input(1), Params("int4", op.input(1).params.scale, axis=3)),
+    ),
     "per-tensor weights": ("dynamic", "DEPTHWISE_CONV_2D", flatten_scales),
     "per-channel right side": ("int8", "FULLY_CONNECTED", as_matmul),
     "int16 output": ("int8", "FULLY_CONNECTED", lambda op: retype(op.output, Params("int16", 1.0))),
-    "dequantizing blockwise": ("weight_only", "DEQUANTIZE", lambda op: retype(op.input(0), Params("int4", np.ones((8, 1)), block=32))),
+    "dequantizing blockwise": (
+        "weight_only",
+        "DEQUANTIZE",
+        lambda op: retype(op.input(0), Params("int4", np.ones((8, 1)), block=32)),
+    ),
     "with a zero point": ("int8", "CONV_2D", shift_weights),
     "do not share": ("int8", "MAX_POOL_2D", lambda op: retype(op.output, Params("int8", 1.0))),
     "bias scale": ("int8", "CONV_2D", flatten_scales),
@@ -177,5 +217,8 @@ def test_conformance_catches_what_would_give_wrong_numbers(problem):
 
 
 def test_conformance_knows_what_is_wrong_only_on_microcontrollers():
-    for options, problem in (({"scheme": "weight_only"}, "dequantizing per-channel"), ({"weight_bits": 4}, "4-bit Dense")):
+    for options, problem in (
+        ({"scheme": "weight_only"}, "dequantizing per-channel"),
+        ({"weight_bits": 4}, "4-bit Dense"),
+    ):
         assert problem in " ".join(violations(quantize(*mlp(), **options).content, TFLM))

@@ -56,20 +56,26 @@ def test_narrow_channels_are_widened_through_hard_swish():
 
 def test_a_range_ends_where_its_reader_saturates():
     net = Net()
-    assert gain(net, net.op("TANH", net.add(net.mul(net.input(1, 64), net.input(1, 64)), net.input(1, 64)))) > 1
+    assert (
+        gain(net, net.op("TANH", net.add(net.mul(net.input(1, 64), net.input(1, 64)), net.input(1, 64)))) > 1
+    )
 
 
 def correlated_dense():
     net = Net()
     content = net.content(net.dense(net.input(1, 8, 64), 32))
-    x = net.random.normal(size=(192, 8, 6)) @ net.random.normal(size=(6, 64)) + 0.1 * net.random.normal(size=(192, 8, 64))
+    x = net.random.normal(size=(192, 8, 6)) @ net.random.normal(size=(6, 64)) + 0.1 * net.random.normal(
+        size=(192, 8, 64)
+    )
     return content, x.astype(np.float32)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16", "dynamic", "weight_only", "subchannel", "blockwise"])
 def test_rounding_errors_are_hidden_where_the_inputs_do_not_go(scheme):
     content, x = correlated_dense()
-    plain, tuned = (quantize(content, x[:128], scheme=scheme, weight_bits=4, tune=t).content for t in (False, True))
+    plain, tuned = (
+        quantize(content, x[:128], scheme=scheme, weight_bits=4, tune=t).content for t in (False, True)
+    )
     assert worst_sqnr(content, tuned, x[128:]) > worst_sqnr(content, plain, x[128:]) + 6
 
 
@@ -86,7 +92,9 @@ def test_four_bit_weights_are_packed(kernels):
 LAYERS = {
     "strided": lambda net, x: net.conv(x, 5, strideW=2, strideH=3),
     "valid and dilated": lambda net, x: net.conv(x, 5, 2, padding=1, dilationWFactor=2, dilationHFactor=3),
-    "grouped": lambda net, x: net.op("CONV_2D", x, net.weights(6, 3, 3, 2), np.zeros(6), table="Conv2D", strideW=1, strideH=1),
+    "grouped": lambda net, x: net.op(
+        "CONV_2D", x, net.weights(6, 3, 3, 2), np.zeros(6), table="Conv2D", strideW=1, strideH=1
+    ),
     "depthwise": lambda net, x: net.depthwise(x, 4, multiplier=2, strideW=2, strideH=2),
     "transposed": lambda net, x: net.transpose_conv(x, 3, 3, 2),
     "transposed and valid": lambda net, x: net.transpose_conv(x, 3, 4, 3, valid=True),
@@ -120,7 +128,9 @@ def test_a_wild_sample_is_named_and_left_out(position):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_sixteen_samples_do_not_overfit_a_wide_layer(bits):
     net = Net()
-    assert gain(net, net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64), count=16, weight_bits=bits) > -0.3
+    assert (
+        gain(net, net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64), count=16, weight_bits=bits) > -0.3
+    )
 
 
 def test_the_guard_drops_tuning_that_makes_things_worse(monkeypatch):
@@ -150,8 +160,14 @@ def test_estimators_by_name():
     net = Net()
     content = net.content(net.op("ABS", net.input(1, 1000)))
     x = net.random.standard_t(3, size=(200, 1000)).astype(np.float32)
-    results = {name: quantize(content, x, validation_data=x, estimator=name, tune=False) for name in ("minmax", "percentile", "mse")}
+    results = {
+        name: quantize(content, x, validation_data=x, estimator=name, tune=False)
+        for name in ("minmax", "percentile", "mse")
+    }
     steps = {name: result.report.ports[0].scale for name, result in results.items()}
     assert steps["minmax"] == pytest.approx(np.ptp(x) / 255)
     assert steps["percentile"] == pytest.approx(np.ptp(np.percentile(x, [0.01, 99.99])) / 255, rel=0.05)
-    assert sqnr(np.abs(x), results["mse"].predict(x)) >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
+    assert (
+        sqnr(np.abs(x), results["mse"].predict(x))
+        >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
+    )

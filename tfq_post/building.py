@@ -42,7 +42,10 @@ class CandidateBuilder:
         tuner = Tuner(planner, self.calibration.samples, self.calibration.snapshots)
         if not self.calibration.snapshots:
             return replace(
-                tuner.search_scales(plain), tuning="little, for want of samples" if job.options.wants_four_bits else "none, for want of samples"
+                tuner.search_scales(plain),
+                tuning="little, for want of samples"
+                if job.options.wants_four_bits
+                else "none, for want of samples",
             )
         samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in job.samples("guarding").items()}
         # Tuning leaves a core idle much of the time; a large model has no memory to spare for using it.

@@ -113,7 +113,7 @@ def _choice(name: str, value: Any, valid: tuple) -> Any:
 
 def _flag(name: str, value: Any) -> bool:
     if not any(
-        value is truth or getattr(value, "ndim", 0) == 0 and value == truth for truth in (True, False)
+        value is truth or (getattr(value, "ndim", 0) == 0 and value == truth) for truth in (True, False)
     ):
         raise _refuse(name, value, "True or False")
     return bool(value)

@@ -62,7 +62,9 @@ class InputSpec:
     def sample(self, rows: np.ndarray, number: int, borrow: bool) -> np.ndarray:
         """One run's rows as a checked array of the model's own type; with `borrow`, a view where one will do."""
         self.check(rows, number)
-        sample = (np.asarray if borrow else np.array)(rows, self.dtype if self.dtype in NUMPY_TYPES else None, order="C")
+        sample = (np.asarray if borrow else np.array)(
+            rows, self.dtype if self.dtype in NUMPY_TYPES else None, order="C"
+        )
         return sample if self.has_batch_axis else sample.reshape(sample.shape[1:])
 
     def check(self, rows: np.ndarray, first: int) -> None:

@@ -42,7 +42,9 @@ class _Stack:
 class _Tally:
     """One thread's running statistics."""
 
-    def __init__(self, samples: Sequence[Sample], snapshots: Snapshots | None, layers: Mapping[Tensor, str]) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], snapshots: Snapshots | None, layers: Mapping[Tensor, str]
+    ) -> None:
         self.samples, self.snapshots, self.layers = samples, snapshots, layers
         self.index = 0
         self.stacks: dict[Tensor, _Stack] = {}
@@ -87,7 +89,9 @@ class _Tally:
                 "Check that the weights are finite and that the data is preprocessed as in training."
             )
         size, notes = flat.shape[1], self.pending[tensor]
-        notes.append((low, high, flat.take(_picks(size), 1).ravel() if size > _VALUES_PER_SAMPLE else flat.flatten()))
+        notes.append(
+            (low, high, flat.take(_picks(size), 1).ravel() if size > _VALUES_PER_SAMPLE else flat.flatten())
+        )
         if len(notes) * len(values) >= _PENDING_RUNS:
             self._settle(tensor)
 

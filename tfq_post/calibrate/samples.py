@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tfq_post.calibrate.batches import arrange, arrange_labels, batches_of, is_indexed, is_one_batch, split_labels
+from tfq_post.calibrate.batches import (
+    arrange,
+    arrange_labels,
+    batches_of,
+    is_indexed,
+    is_one_batch,
+    split_labels,
+)
 from tfq_post.calibrate.inputs import InputSpec
 from tfq_post.calibrate.spool import Kept, Spool, fetch
 from tfq_post.errors import QuantizationError
@@ -222,7 +229,8 @@ class Drawer:
 
         pairs = zip(batch.rows, self.interface.inputs)
         arrays = [
-            None if rows is None else spec.sample(taken(rows, spec.batch), number, self.borrows) for rows, spec in pairs
+            None if rows is None else spec.sample(taken(rows, spec.batch), number, self.borrows)
+            for rows, spec in pairs
         ]
         size = self._leading(batch.rows)[1].batch
         labels = tuple(None if part is None else np.array(taken(part, size)) for part in batch.labels)
@@ -230,7 +238,8 @@ class Drawer:
         continues = stateful and bool(pick % batch.sequence_length if batch.sequence_length else number)
         checksum = zlib.crc32(b"".join(_digest(array) for array in arrays if array is not None))
         kept = tuple(
-            self.spool.keep(array) if self.spool and array is not None and array.flags.owndata else array for array in arrays
+            self.spool.keep(array) if self.spool and array is not None and array.flags.owndata else array
+            for array in arrays
         )
         return Sample(number, kept, labels, continues, checksum)
 
@@ -256,7 +265,9 @@ def sequences_of(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 def restarted(samples: Sequence[Sample]) -> list[Sample]:
     """Samples cut out of a sequence, as a sequence of their own."""
-    return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(samples[1:])
+    return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(
+        samples[1:]
+    )
 
 
 def made_up_samples(interface: Interface, count: int) -> list[Sample]:

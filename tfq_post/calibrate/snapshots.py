@@ -89,7 +89,9 @@ class Snapshots(dict[Tensor, Snapshot]):
         kept = {tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()}
         # One block gets huge pages from the system, which are much quicker to touch for the first time.
         sizes = [sample_count * (rows + 2) * tensor.shape[-1] for tensor, rows in kept.items()]
-        for tensor, block in zip(kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))):
+        for tensor, block in zip(
+            kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))
+        ):
             rows = block.reshape(-1, tensor.shape[-1])
             lows, highs, recorded = np.split(rows, [sample_count, 2 * sample_count])
             self[tensor] = Snapshot(recorded.reshape(sample_count, -1, tensor.shape[-1]), lows, highs)
@@ -108,7 +110,10 @@ class Snapshots(dict[Tensor, Snapshot]):
         snapshot.recorded[indices] = values.reshape(-1, channels).take(positions, 0)
         # NumPy reduces long rows far quicker than short ones, so several go side by side first.
         wide = values.reshape(count, -1, channels * _side_by_side(rows, channels))
-        lows, highs = (each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1) for each in (np.minimum, np.maximum))
+        lows, highs = (
+            each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1)
+            for each in (np.minimum, np.maximum)
+        )
         snapshot.lows[indices], snapshot.highs[indices] = lows, highs
         return lows.min(), highs.max()
 

@@ -73,7 +73,7 @@ def _convert_function(function: Any, options: Options) -> Model:
     for ports, tensors in ((graph.inputs, function.inputs), (graph.outputs, function.outputs)):
         order = [tensor.op.name for tensor in tensors]
         if all(port.name in order for port in ports):
-            ports.sort(key=lambda port: order.index(port.name))  # noqa: B023 - used at once
+            ports.sort(key=lambda port: order.index(port.name))
     return model
 
 

@@ -81,7 +81,7 @@ class KerasModel:
         several = isinstance(known, list | tuple) and known and isinstance(known[0], list | tuple)
         count = len(self.specs) if self.symbolic else len(known) if several else 1
         is_inputs = (
-            isinstance(data, list) and all(map(is_array, data)) and (count > 1 or not known and len(data) < 8)
+            isinstance(data, list) and all(map(is_array, data)) and (count > 1 or (not known and len(data) < 8))
         )
         x = split_labels(data if is_inputs else first, count)[0]
         x = x[0] if isinstance(x, list) and len(x) == 1 and not several else x

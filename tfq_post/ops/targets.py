@@ -13,7 +13,6 @@ from tfq_post.ops.table import OPS, rank, spec_of, touches_float
 from tfq_post.ops.versions import kernel_version
 from tfq_post.options import SCHEMES, Options
 
-
 _XNNPACK_TIMES = {"int8": 1.0, "uint8": 1.0, "int16": 60.0, "float": 3.0, "conversion": 20.0}
 _MICRO_TIMES = {"int8": 1.0, "int16": 2.0, "conversion": 4.0}
 

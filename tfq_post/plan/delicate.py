@@ -22,10 +22,17 @@ def delicate_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
         ops, reason = [], ""
         if op.kind == "ADD":
             ops, reason = patterns.lstm_cell(op), "an LSTM's cell state adds up small changes"
-        elif op.kind == "RSQRT" and (variance := ranges.measured.get(op.input(0))) and variance.high > _UNEVEN * variance.low:
+        elif (
+            op.kind == "RSQRT"
+            and (variance := ranges.measured.get(op.input(0)))
+            and variance.high > _UNEVEN * variance.low
+        ):
             ops, reason = patterns.normalization(op), "its rows' variances are too uneven for 8 bits"
         elif op.kind in _LEAST_SQNR and patterns.is_inner(op) and _drowns(op, ranges):
-            ops, reason = [op, *patterns.weighted_sums(op)], "its values are too small for the kernel's fixed 8-bit scale"
+            ops, reason = (
+                [op, *patterns.weighted_sums(op)],
+                "its values are too small for the kernel's fixed 8-bit scale",
+            )
         if not any(target.refusal(each, "int16") for each in ops):
             found |= dict.fromkeys(ops, reason)
     return found
@@ -41,7 +48,9 @@ class _Patterns:
         self.producers, self.uses = model.producers(), model.uses()
 
     def _makers(self, op: Op, *kinds: str) -> list[Op]:
-        return [maker for tensor in op.operands if (maker := self.producers.get(tensor)) and maker.kind in kinds]
+        return [
+            maker for tensor in op.operands if (maker := self.producers.get(tensor)) and maker.kind in kinds
+        ]
 
     def _readers(self, op: Op, *kinds: str) -> list[Op]:
         return [user for user, _ in self.uses[op.output] if isinstance(user, Op) and user.kind in kinds]
@@ -49,7 +58,10 @@ class _Patterns:
     def is_inner(self, op: Op) -> bool:
         """Whether the result is computed on, rather than just handed to the user."""
         readers = [user for tensor in op.outputs for user, _ in self.uses[tensor] if isinstance(user, Op)]
-        return any(reader.kind != "FAKE_QUANT" and (not moves_values(reader) or self.is_inner(reader)) for reader in readers)
+        return any(
+            reader.kind != "FAKE_QUANT" and (not moves_values(reader) or self.is_inner(reader))
+            for reader in readers
+        )
 
     def weighted_sums(self, op: Op) -> list[Op]:
         return self._readers(op, "BATCH_MATMUL") if op.kind == "SOFTMAX" else []
@@ -73,7 +85,9 @@ class _Patterns:
             for op in (self.producers.get(tensor), *(use.user for use in self.uses[tensor])):
                 if isinstance(op, Op) and moves_values(op):
                     yield op
-                    before = [source for _, source in float_inputs(op)] if tensor in op.outputs else op.outputs
+                    before = (
+                        [source for _, source in float_inputs(op)] if tensor in op.outputs else op.outputs
+                    )
                     pending += [other for other in before if other not in seen]
                     seen.update(before)
 

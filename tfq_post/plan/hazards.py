@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfq_post.affine import Range, params_for_range
+from tfq_post.affine import params_for_range
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.ops.table import FUSED_LSTM, float_inputs, moves_values, spec_of, weighted_slots
 from tfq_post.plan.lstm import lstm_refusal
@@ -45,9 +45,7 @@ def index_carriers(model: Model) -> dict[Op, str]:
         if (tensor := pending.pop()) in seen:
             continue
         seen.add(tensor)
-        exact = [
-            u.user for u in uses[tensor] if isinstance(u.user, Op) and spec_of(u.user).shares_scale
-        ]
+        exact = [u.user for u in uses[tensor] if isinstance(u.user, Op) and spec_of(u.user).shares_scale]
         if (producer := producers.get(tensor)) and moves_values(producer):
             exact.append(producer)
             pending += [source for _, source in float_inputs(producer)]

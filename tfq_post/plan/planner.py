@@ -67,7 +67,9 @@ class Planner:
                 plan.constants[use] = StoredConstant(group.params(), tensor.values)
         plan.clashes = ties.clashes
         if self.options.io is None:
-            plan.state_ports = {model.graphs[0].inputs.index(tensor): slot for tensor, slot in ties.feedback.items()}
+            plan.state_ports = {
+                model.graphs[0].inputs.index(tensor): slot for tensor, slot in ties.feedback.items()
+            }
         return plan
 
     def _constants(self, op: Op, choice: Choice, ties: Ties, known: dict) -> dict[Use, StoredConstant]:

@@ -81,7 +81,9 @@ class Ties:
         if self.options.custom_ops.get(op.custom_code) != "float_output":
             fixed = spec.fixed_output(dtype)
             for tensor in outputs:
-                self._write(tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype, self._implied(op)))
+                self._write(
+                    tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype, self._implied(op))
+                )
         if op.kind == FUSED_LSTM:
             cell = Group("int16", cell_params(self.ranges.known(op.input(CELL_STATE))))
             for slot, group in ((OUTPUT_STATE, self.written[op.output]), (CELL_STATE, cell)):
@@ -251,8 +253,14 @@ class Ties:
     def _note_clash(self, op: Op, tensors: list[Tensor]) -> None:
         known = [(extent, t) for t in tensors if (extent := self.ranges.known(t)) and extent.span]
         known.sort(key=lambda pair: pair[0].span)
-        stays_wide = self.options.io_type in ("int16", "float") or (self.options.state and not self.options.io)
-        if known and op.kind in ("CONCATENATION", "PACK") and not (self.choices[op].activations == "int16" and stays_wide):
+        stays_wide = self.options.io_type in ("int16", "float") or (
+            self.options.state and not self.options.io
+        )
+        if (
+            known
+            and op.kind in ("CONCATENATION", "PACK")
+            and not (self.choices[op].activations == "int16" and stays_wide)
+        ):
             (narrow, fine), (wide, coarse) = known[0], known[-1]
             if wide.span > CLASH_RATIO * narrow.span:
                 self.clashes.append(Clash(op, fine, coarse, narrow, wide))

@@ -19,14 +19,19 @@ _SAFE_STEPS = Range(1 / 256, 0.2)
 _AIM = 1 / 32
 
 
-def rescale_comparisons(model: Model, measured: Mapping[Tensor, Range], dtype: str, exempt: set[Op]) -> dict[Tensor, Range]:
+def rescale_comparisons(
+    model: Model, measured: Mapping[Tensor, Range], dtype: str, exempt: set[Op]
+) -> dict[Tensor, Range]:
     """Returns the ranges of the new tensors."""
     added = {}
     for graph in model.graphs:
         ops = []
         for op in graph.ops:
             operands = float_inputs(op) if spec_of(op).scale == "compares" and op not in exempt else []
-            extents = [Range.of(tensor.values) if tensor.is_constant else measured.get(tensor) for _, tensor in operands]
+            extents = [
+                Range.of(tensor.values) if tensor.is_constant else measured.get(tensor)
+                for _, tensor in operands
+            ]
             total = Range.union(filter(None, extents)) if extents and all(extents) else Range(0, 0)
             step = params_for_range(total, dtype).step
             if 0 < total.span < 1e30 and not _SAFE_STEPS.covers(Range(step, step)):
@@ -36,7 +41,15 @@ def rescale_comparisons(model: Model, measured: Mapping[Tensor, Range], dtype: s
                         op.inputs[slot] = tensor.with_values(tensor.values * factor)
                         continue
                     op.inputs[slot] = scaled = tensor.derive("compared")
-                    ops.append(Op("MUL", [tensor, Builder(op).constant(factor)], [scaled], make_options("Mul"), op.layers))
+                    ops.append(
+                        Op(
+                            "MUL",
+                            [tensor, Builder(op).constant(factor)],
+                            [scaled],
+                            make_options("Mul"),
+                            op.layers,
+                        )
+                    )
                     added[scaled] = Range(extent.low * factor, extent.high * factor)
             ops.append(op)
         graph.ops = ops

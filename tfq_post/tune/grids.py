@@ -13,7 +13,7 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant, WeightFormat
 from tfq_post.plan.planner import LARGEST_RESCALE
 from tfq_post.plan.weights import bias_of, block_params, weight_params
-from tfq_post.tune.patches import as_matrices, as_weights
+from tfq_post.tune.patches import as_weights
 from tfq_post.tune.rounding import round_with_feedback, search_steps
 
 # Multiply-adds to spend on rounding one 4-bit layer at several scales, and how far those stray.

@@ -35,7 +35,9 @@ def as_weights(op: Op, matrices: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows.T if op.kind == "DEPTHWISE_CONV_2D" else rows).reshape(op.input(1).shape)
 
 
-def gather_patches(op: Op, inputs: Sequence[np.ndarray], zero: float, positions: Callable[[int], np.ndarray]) -> np.ndarray:
+def gather_patches(
+    op: Op, inputs: Sequence[np.ndarray], zero: float, positions: Callable[[int], np.ndarray]
+) -> np.ndarray:
     """Patches as [groups, samples * rows, inputs], in the inputs' own type.
 
     `positions` gives each sample's chosen rows, for an output with that many rows.

@@ -95,6 +95,9 @@ def _refit(op: Op, slots: Weighted, plan: Plan, data: LayerData) -> dict[Use, St
     assert planned.params is not None
     weights = as_matrices(op, planned.params.dequantize(planned.codes()))
     bias = data.corrected_bias(weights, original, bias).reshape(-1)
-    if not np.isfinite(bias).all() or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params:
+    if (
+        not np.isfinite(bias).all()
+        or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params
+    ):
         return {}
     return layer_constants(op, slots, planned, bias, inputs)

@@ -25,7 +25,19 @@ _FEWEST_SAMPLES = 8
 _WORTH_A_THREAD = 1 << 18
 # Small tensors go through several samples at a time, since a call costs more than they do.
 _BATCH_VALUES, _LARGEST_BATCH = 1 << 19, 32
-_ROW_WISE = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"})
+_ROW_WISE = frozenset(
+    {
+        "CONV_2D",
+        "DEPTHWISE_CONV_2D",
+        "FULLY_CONNECTED",
+        "ADD",
+        "SUB",
+        "MUL",
+        "MEAN",
+        "MAX_POOL_2D",
+        "AVERAGE_POOL_2D",
+    }
+)
 
 
 class Stream:
@@ -64,7 +76,12 @@ class Stream:
 
     def _is_slow_table(self, op: Op) -> bool:
         stored = self.plan.stored.get(op.input(0)) if op.kind == "HARD_SWISH" else None
-        return bool(stored and stored.dtype == "int8" and stored == self.plan.wanted.get(Use(op, 0)) and op.output.size > 4096)
+        return bool(
+            stored
+            and stored.dtype == "int8"
+            and stored == self.plan.wanted.get(Use(op, 0))
+            and op.output.size > 4096
+        )
 
     def _look_up(self, op: Op) -> None:
         """This kernel is ten times slower than a table of its 256 results."""
@@ -94,9 +111,15 @@ class Stream:
         results: list[list] = [[None] * self.count for _ in outputs]
         has_state = any(tensor.is_variable for tensor in part.tensors())
 
-        size = sum(tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant)
+        size = sum(
+            tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant
+        )
         alike = all(value.shape == values[0].shape for values in inputs for value in values)
-        batch = min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH) if alike and all(map(_keeps_rows_apart, ops)) else 1
+        batch = (
+            min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH)
+            if alike and all(map(_keeps_rows_apart, ops))
+            else 1
+        )
 
         def work(numbers: Iterator[int]) -> None:
             session = Session(content)
@@ -104,7 +127,9 @@ class Stream:
                 taken = np.s_[number * batch : (number + 1) * batch]
                 if has_state:
                     session.reset()
-                made = session.run([np.concatenate(values[taken]) if batch > 1 else values[number] for values in inputs])
+                made = session.run(
+                    [np.concatenate(values[taken]) if batch > 1 else values[number] for values in inputs]
+                )
                 for found, value in zip(results, made):
                     found[taken] = list(value[:, None]) if batch > 1 else [value]
                 for values in spent:
@@ -124,4 +149,6 @@ def _keeps_rows_apart(op: Op) -> bool:
         return False
     if op.kind == "MEAN":
         return op.input(1).is_constant and bool((op.input(1).values % len(op.input(0).shape)).all())
-    return len({len(tensor.shape) for tensor in computed}) == 1 and (not spec_of(op).weighted or len(computed) == 2)
+    return len({len(tensor.shape) for tensor in computed}) == 1 and (
+        not spec_of(op).weighted or len(computed) == 2
+    )

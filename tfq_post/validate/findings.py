@@ -227,7 +227,9 @@ def weight_findings(model: Model, plan: Plan) -> Iterator[Finding]:
     remarks = {op.layer: choice.reason for op, choice in plan.choices.items() if _is_remarkable(choice)}
     for reason in dict.fromkeys(remarks.values()):
         layers = [layer for layer in remarks if remarks[layer] == reason]
-        yield Finding("other_precision", "note", f"{_listed(layers)} did not get the scheme's own form: {reason}.")
+        yield Finding(
+            "other_precision", "note", f"{_listed(layers)} did not get the scheme's own form: {reason}."
+        )
     if not any(op.kind == "FAKE_QUANT" for op in model.ops()) and all(
         t.learned_step is None for t in model.tensors()
     ):
@@ -263,7 +265,11 @@ def weight_findings(model: Model, plan: Plan) -> Iterator[Finding]:
 
 def _is_remarkable(choice: Choice) -> bool:
     """Ops left wholly in float are listed elsewhere, and overrides are the user's own."""
-    return choice.reason not in ("", OVERRIDDEN) and not choice.reason.startswith("it only moves") and choice.weight_bits != 32
+    return (
+        choice.reason not in ("", OVERRIDDEN)
+        and not choice.reason.startswith("it only moves")
+        and choice.weight_bits != 32
+    )
 
 
 def _listed(layers: Sequence[str]) -> str:

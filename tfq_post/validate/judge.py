@@ -37,7 +37,9 @@ class Judge:
         self.reference, self.interfaces = reference, interfaces
         self.asked_metric, self.compiled_metric = asked_metric, compiled_metric
 
-    def run(self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack") -> Outputs:
+    def run(
+        self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack"
+    ) -> Outputs:
         sequences = {(kernels, *map(id, sequence)): sequence for sequence in sequences_of(samples)}
         if fresh := {key: sequence for key, sequence in sequences.items() if key not in written.known}:
             pending = [sample for sequence in fresh.values() for sample in sequence]
@@ -45,7 +47,9 @@ class Judge:
             with stage("Validating", len(pending)) as advance:
                 outputs = iter(runner.run(pending, advance))
             written.known.update({key: (part, [next(outputs) for _ in part]) for key, part in fresh.items()})
-        return [each for part in sequences_of(samples) for each in written.known[(kernels, *map(id, part))][1]]
+        return [
+            each for part in sequences_of(samples) for each in written.known[(kernels, *map(id, part))][1]
+        ]
 
     def expected(self, entry: int, samples: Sequence[Sample]) -> Outputs:
         return self.run(self.reference, entry, samples)

@@ -48,8 +48,8 @@ class RuntimeChecks:
         own = self.judge.compare(0, samples, outputs, with_metric=False).sqnr
         usual = self.judge.score(self.written, {0: samples}).sqnr
         if (
-            own < min(usual - _WORSE_BY, _GOOD_ENOUGH)
-            and len(samples) > 1
+            (own < min(usual - _WORSE_BY, _GOOD_ENOUGH)
+            and len(samples) > 1)
             or own < min(usual - 2 * _WORSE_BY, 3)
         ):
             message = f"On {runtime} the file gives {own:.1f} dB, against {usual:.1f} dB with XNNPACK on the same samples."

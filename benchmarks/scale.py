@@ -1,0 +1,69 @@
+"""Peak memory and time as samples, ops and weights grow. Each run has a process of its own."""
+
+import multiprocessing
+import sys
+import tempfile
+from pathlib import Path
+
+import corpus
+import numpy as np
+from table import header, row, start, timed
+
+import tfq_post
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from graphs import Net
+
+
+def _measured(path: Path, pixels: Path | None, width: int, count: int) -> tuple[float, float]:
+    random = np.random.default_rng(0)
+    if pixels:
+        photos = np.load(pixels)
+        data = ((np.roll(photos[i % 200], i // 200, 1) - np.float32(127)) / 128 for i in range(count))
+    else:
+        data = random.normal(size=(count, width))
+    seconds = timed(tfq_post.quantize, path, data, samples=count)[1]
+    # Unlike ru_maxrss, this starts afresh in a new program.
+    peak = next(
+        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
+    )
+    return seconds, int(peak.split()[1]) / 1000
+
+
+def report(name: str, *arguments) -> None:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seconds, megabytes = pool.apply(_measured, arguments)
+    row(name, f"{seconds:.1f}", f"{megabytes:,.0f}")
+
+
+def write_chain(path: Path, layers: int, width: int) -> Path:
+    net = Net()
+    x = net.input(1, width)
+    for _ in range(layers):
+        x = net.add(
+            x,
+            net.dense(x, weights=net.weights(width, width, fan_in=width * layers), shape=x.shape),
+            shape=x.shape,
+        )
+    path.write_bytes(net.content(x))
+    return path
+
+
+def main() -> None:
+    arguments = start(__doc__, only=["samples", "ops", "weights"])
+    header("run", "seconds", "peak MB")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        np.save(pixels := scratch / "pixels.npy", corpus.images(arguments.corpus, "flowers")[0])
+        for count in (200, 2000) if "samples" in arguments.only else ():
+            path = arguments.corpus / "models" / "efficientnet_lite0.tflite"
+            report(f"`efficientnet_lite0`, {count:,} samples", path, pixels, 0, count)
+        for layers in (100, 1000) if "ops" in arguments.only else ():
+            report(f"{2 * layers:,} ops", write_chain(scratch / "deep.tflite", layers, 64), None, 64, 200)
+        if "weights" in arguments.only:
+            path = write_chain(scratch / "large.tflite", 30, 2048)
+            report(f"{path.stat().st_size / 1e6:.0f} MB of weights", path, None, 2048, 200)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""What each tuning technique contributes: the SQNR with just that one switched off."""
+
+from unittest import mock
+
+import corpus
+import numpy as np
+from table import header, row, start
+
+import tfq_post
+from tfq_post.affine import Range
+from tfq_post.tune import fit, grids
+
+
+def _diagonal(weights, steps, covariance, limits, original=grids.round_with_feedback):
+    return original(weights, steps, covariance * np.eye(covariance.shape[-1], dtype=np.float32), limits)
+
+
+def _no_search():
+    return mock.patch.multiple(
+        grids, search_steps=lambda weights, steps, *_: steps, _TRIAL_SPAN=(1, 1), _MOST_TRIALS=3
+    )
+
+
+# name: (weight bits, the patch that switches it off)
+SWITCHES = {
+    "nothing": (8, lambda: mock.patch.dict({})),
+    "channel equalization": (8, lambda: mock.patch("tfq_post.tune.tuner.equalize", lambda *_: {})),
+    "its channel shifts": (8, lambda: mock.patch("tfq_post.tune.equalize._shifts", lambda *_: {})),
+    "its bending through hard-swish": (
+        8,
+        lambda: mock.patch("tfq_post.tune.equalize.bend_channels", lambda *_: None),
+    ),
+    "range search": (8, lambda: mock.patch("tfq_post.tune.tuner.tune_ranges", _min_max)),
+    "weight refit": (8, lambda: mock.patch.object(fit, "_RIDGES", ())),
+    "error feedback": (8, lambda: mock.patch.object(grids, "round_with_feedback", _diagonal)),
+    "bias correction": (
+        8,
+        lambda: mock.patch.object(fit.LayerData, "corrected_bias", lambda self, w, o, bias: bias),
+    ),
+    "nothing, 4-bit": (4, lambda: mock.patch.dict({})),
+    "scale search, 4-bit": (4, _no_search),
+}
+
+
+def _min_max(graph, ranges, snapshots, plan):
+    seen = {t: Range(float(s.lows.min()), float(s.highs.max())) for t, s in snapshots.items()}
+    return type(ranges)(ranges.pinned, {**ranges.measured, **seen})
+
+
+def main() -> None:
+    arguments = start(__doc__, only=list(corpus.CASES))
+    cases = [corpus.load_case(arguments.corpus, name) for name in arguments.only]
+    # Every other test sample is enough to rank techniques.
+    expected = [corpus.run(case.path.read_bytes(), case.test[::2]) for case in cases]
+    header("switched off", *(f"`{name}`" for name in arguments.only))
+    for name, (bits, switch) in SWITCHES.items():
+        with switch():
+            files = [
+                tfq_post.quantize(case.path, case.calibration, weight_bits=bits).content for case in cases
+            ]
+        outputs = [corpus.run(content, case.test[::2]) for content, case in zip(files, cases)]
+        row(name, *(f"{corpus.score(*pair).sqnr:.1f}" for pair in zip(expected, outputs)))
+
+
+if __name__ == "__main__":
+    main()
