@@ -32,12 +32,7 @@ def main() -> None:
         floor = timed(corpus.run, content, case.calibration)[1]
         top1 = corpus.score(expected, expected, case.labels).top1
         row(
-            f"`{name}`",
-            "float; one pass",
-            f"top-1 {top1:.2%}" if top1 else "",
-            f"{len(content):,}",
-            f"{floor:.1f}",
-            "",
+            f"`{name}`", "float; one pass", f"top-1 {top1:.2%}" if top1 else "", f"{len(content):,}", f"{floor:.1f}", ""
         )
         converter_time = 0.0
         for method, quantize in methods.items():

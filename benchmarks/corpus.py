@@ -47,13 +47,8 @@ def images(corpus: Path, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         return arrays["calib_x"][:200], arrays["test_x"], arrays["test_y"].ravel()
     with zipfile.ZipFile(corpus / "data" / "flowers.zip") as archive:
         photos = sorted(member for member in archive.namelist() if member.endswith(".jpg"))
-        calibration, test = (
-            [p for p in photos if Path(p).parts[-3].startswith(part)] for part in ("calib", "test")
-        )
-        pixels = [
-            np.stack([Image.open(io.BytesIO(archive.read(p))) for p in group])
-            for group in (calibration, test)
-        ]
+        calibration, test = ([p for p in photos if Path(p).parts[-3].startswith(part)] for part in ("calib", "test"))
+        pixels = [np.stack([Image.open(io.BytesIO(archive.read(p))) for p in group]) for group in (calibration, test)]
     return pixels[0][:200], pixels[1], np.unique([Path(p).parent.name for p in test], return_inverse=True)[1]
 
 

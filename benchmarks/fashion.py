@@ -30,9 +30,7 @@ def mlp(x):
 def swish_with_squeeze_excite(x):
     x = block(x, layers.Conv2D(16, 3, 2, "same"), "swish")
     for width, stride in ((48, 2), (64, 1)):
-        wide = block(
-            block(x, layers.Conv2D(width, 1), "swish"), layers.DepthwiseConv2D(3, stride, "same"), "swish"
-        )
+        wide = block(block(x, layers.Conv2D(width, 1), "swish"), layers.DepthwiseConv2D(3, stride, "same"), "swish")
         gate = layers.Dense(width, "sigmoid")(
             layers.Dense(8, "relu")(layers.GlobalAveragePooling2D(keepdims=True)(wide))
         )
@@ -67,8 +65,7 @@ def main() -> None:
         ]
         scores = [corpus.score(expected, corpus.run(content, test, 1), labels) for content in files]
         name = (
-            body.__name__.replace("_", " ")
-            + f", float top-1 {np.mean(expected.argmax(1) == labels):.2%}" * classifies
+            body.__name__.replace("_", " ") + f", float top-1 {np.mean(expected.argmax(1) == labels):.2%}" * classifies
         )
         row(name, *(score if classifies else f"{score.sqnr:.1f} dB" for score in scores))
 

@@ -18,12 +18,8 @@ def round_trip(folder: Path) -> None:
     paths, same = sorted(folder.glob("*/*.tflite")), 0
     for path in paths:
         model = read_model(content := path.read_bytes())
-        inputs = [
-            (np.random.default_rng(0).random(t.shape) + 0.1).astype(t.dtype) for t in model.graphs[0].inputs
-        ]
-        same += all(
-            map(np.array_equal, Session(content).run(inputs), Session(write_model(model)).run(inputs))
-        )
+        inputs = [(np.random.default_rng(0).random(t.shape) + 0.1).astype(t.dtype) for t in model.graphs[0].inputs]
+        same += all(map(np.array_equal, Session(content).run(inputs), Session(write_model(model)).run(inputs)))
     row("every file, read and written", f"{same} of {len(paths)} give the same outputs")
 
 
@@ -43,9 +39,7 @@ def small_graphs(folder: Path) -> None:
             assert "already quantized" in str(error), error
             refused += 1
     low = ", ".join(f"`{name}` {sqnr:.1f} dB" for name, sqnr in scores.items() if sqnr < 20) or "none"
-    row(
-        "small graphs", f"{len(scores)} quantized, {refused} refused as already quantized; under 20 dB: {low}"
-    )
+    row("small graphs", f"{len(scores)} quantized, {refused} refused as already quantized; under 20 dB: {low}")
 
 
 def fake_quant(folder: Path) -> None:
@@ -53,10 +47,7 @@ def fake_quant(folder: Path) -> None:
     for name in ("qat_mobilenet_fake_quant", "qat_mobilenet_qdq"):
         content = (folder / "models" / f"{name}.tflite").read_bytes()
         result = tfq_post.quantize(content, None, integer_only=True)
-        row(
-            f"`{name}`, no data",
-            corpus.score(corpus.run(content, photos), corpus.run(result.content, photos)),
-        )
+        row(f"`{name}`, no data", corpus.score(corpus.run(content, photos), corpus.run(result.content, photos)))
 
 
 def others(folder: Path) -> None:
@@ -68,9 +59,7 @@ def others(folder: Path) -> None:
         "`mnist_lstm`",
         f"top-1 {np.mean(corpus.run(written, digits['test_x'] / 255).argmax(1) == digits['test_y']):.2%}",
     )
-    faces = np.stack(
-        [Image.fromarray(photo).resize((128, 128)) for photo in corpus.images(folder, "flowers")[0]]
-    )
+    faces = np.stack([Image.fromarray(photo).resize((128, 128)) for photo in corpus.images(folder, "flowers")[0]])
     singing = np.load(folder / "data" / "singing.npz")
     for name, data, unseen in (
         ("face_detection_fp16", faces / 127.5 - 1, None),
@@ -78,21 +67,17 @@ def others(folder: Path) -> None:
     ):
         report = tfq_post.quantize(folder / "models" / f"{name}.tflite", data, validation_data=unseen).report
         scores = ", ".join(f"{output.name} {output.sqnr:.1f} dB" for output in report.outputs)
-        row(
-            f"`{name}`",
-            f"{scores}; warns of {', '.join(dict.fromkeys(finding.code for finding in report.warnings))}",
-        )
+        row(f"`{name}`", f"{scores}; warns of {', '.join(dict.fromkeys(finding.code for finding in report.warnings))}")
 
 
 def budget(folder: Path) -> None:
     case = corpus.load_case(folder, "mobilenet_v3_flowers")
     content, rest = case.path.read_bytes(), np.delete(case.test, np.s_[::5], 0)
     usual = timed(tfq_post.quantize, content, case.calibration)[1]
-    result, seconds = timed(
-        tfq_post.quantize, content, case.calibration, validation_data=case.test[::5], min_sqnr=20
-    )
+    result, seconds = timed(tfq_post.quantize, content, case.calibration, validation_data=case.test[::5], min_sqnr=20)
     score = corpus.score(corpus.run(content, rest), corpus.run(result.content, rest))
-    raised = f"{len(result.report.budget.overrides)} layers raised, {len(result.content) / len(content):.2f} of the float size"
+    share = len(result.content) / len(content)
+    raised = f"{len(result.report.budget.overrides)} layers raised, {share:.2f} of the float size"
     row(
         f"`{case.name}`, `min_sqnr=20`",
         f"{score.sqnr:.1f} dB on the other 800; {raised}; {seconds / usual:.1f} times a default run",
@@ -102,24 +87,16 @@ def budget(folder: Path) -> None:
 def from_keras(folder: Path) -> None:
     import keras
 
-    case, path = (
-        corpus.load_case(folder, "efficientnet_lite0"),
-        folder / "models" / "efficientnet_lite0.keras",
-    )
+    case, path = (corpus.load_case(folder, "efficientnet_lite0"), folder / "models" / "efficientnet_lite0.keras")
     peers.warm_up()
     theirs = timed(peers.converter_from_keras, keras.saving.load_model(path), case.calibration)[1]
     result, ours = timed(tfq_post.quantize, keras.saving.load_model(path), case.calibration)
     score = corpus.score(corpus.run(case.path.read_bytes(), case.test), corpus.run(result.content, case.test))
-    row(
-        f"`{path.name}`",
-        f"{score}; {ours:.0f} s against the converter's {theirs:.0f} s ({ours / theirs:.2f})",
-    )
+    row(f"`{path.name}`", f"{score}; {ours:.0f} s against the converter's {theirs:.0f} s ({ours / theirs:.2f})")
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (round_trip, small_graphs, fake_quant, others, budget, from_keras)
-    }
+    parts = {part.__name__: part for part in (round_trip, small_graphs, fake_quant, others, budget, from_keras)}
     arguments = start(__doc__, only=list(parts))
     header("model", "result")
     for name in arguments.only:

@@ -33,9 +33,7 @@ def converter(content: bytes, samples: np.ndarray) -> bytes:
     from tensorflow.lite.python.optimize.calibrator import Calibrator, add_intermediate_tensors
 
     calibrated = Calibrator(add_intermediate_tensors(content)).calibrate(lambda: _batches(samples))
-    return bytes(
-        mlir_quantize(calibrated, fully_quantize=True, input_data_type=tf.int8, output_data_type=tf.int8)
-    )
+    return bytes(mlir_quantize(calibrated, fully_quantize=True, input_data_type=tf.int8, output_data_type=tf.int8))
 
 
 def converter_from_keras(model: Any, samples: np.ndarray) -> bytes:
@@ -64,9 +62,7 @@ def litert_quantizer(content: bytes, samples: np.ndarray, weight_bits: int = 8) 
     signature = fb.Model.GetRootAs(content).SignatureDefs(0)
     key, port = signature.SignatureKey().decode(), signature.Inputs(0).Name().decode()
     # Its defaults are a moving average, which clips, and 16 threads whatever the machine has.
-    observer = calibrator.Calibrator(
-        content, num_threads=os.cpu_count() or 1, qsv_update_func=qsv_utils.min_max_update
-    )
+    observer = calibrator.Calibrator(content, num_threads=os.cpu_count() or 1, qsv_update_func=qsv_utils.min_max_update)
     observer.calibrate({key: [{port: sample[None]} for sample in samples]}, recipes)
     job = quantizer.Quantizer(content, recipes.get_quantization_recipe())
     result = job.quantize(observer.get_model_qsvs(), enable_progress_bar=False, enable_progress_report=False)

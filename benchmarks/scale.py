@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import corpus
@@ -16,6 +17,7 @@ from graphs import Net
 
 
 def _measured(path: Path, pixels: Path | None, width: int, count: int) -> tuple[float, float]:
+    warnings.simplefilter("ignore", tfq_post.QuantizationWarning)
     random = np.random.default_rng(0)
     if pixels:
         photos = np.load(pixels)
@@ -24,9 +26,7 @@ def _measured(path: Path, pixels: Path | None, width: int, count: int) -> tuple[
         data = random.normal(size=(count, width))
     seconds = timed(tfq_post.quantize, path, data, samples=count)[1]
     # Unlike ru_maxrss, this starts afresh in a new program.
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
-    )
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return seconds, int(peak.split()[1]) / 1000
 
 
@@ -41,9 +41,7 @@ def write_chain(path: Path, layers: int, width: int) -> Path:
     x = net.input(1, width)
     for _ in range(layers):
         x = net.add(
-            x,
-            net.dense(x, weights=net.weights(width, width, fan_in=width * layers), shape=x.shape),
-            shape=x.shape,
+            x, net.dense(x, weights=net.weights(width, width, fan_in=width * layers), shape=x.shape), shape=x.shape
         )
     path.write_bytes(net.content(x))
     return path

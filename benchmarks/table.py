@@ -10,9 +10,7 @@ from typing import Any
 import tfq_post
 
 
-def start(
-    description: str | None, folder: str = "corpus", only: list[str] | None = None
-) -> argparse.Namespace:
+def start(description: str | None, folder: str = "corpus", only: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(folder, type=Path, help=f"the {folder} folder")
     if only:

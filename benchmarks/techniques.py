@@ -16,9 +16,7 @@ def _diagonal(weights, steps, covariance, limits, original=grids.round_with_feed
 
 
 def _no_search():
-    return mock.patch.multiple(
-        grids, search_steps=lambda weights, steps, *_: steps, _TRIAL_SPAN=(1, 1), _MOST_TRIALS=3
-    )
+    return mock.patch.multiple(grids, search_steps=lambda weights, steps, *_: steps, _TRIAL_SPAN=(1, 1), _MOST_TRIALS=3)
 
 
 # name: (weight bits, the patch that switches it off)
@@ -26,17 +24,11 @@ SWITCHES = {
     "nothing": (8, lambda: mock.patch.dict({})),
     "channel equalization": (8, lambda: mock.patch("tfq_post.tune.tuner.equalize", lambda *_: {})),
     "its channel shifts": (8, lambda: mock.patch("tfq_post.tune.equalize._shifts", lambda *_: {})),
-    "its bending through hard-swish": (
-        8,
-        lambda: mock.patch("tfq_post.tune.equalize.bend_channels", lambda *_: None),
-    ),
+    "its bending through hard-swish": (8, lambda: mock.patch("tfq_post.tune.equalize.bend_channels", lambda *_: None)),
     "range search": (8, lambda: mock.patch("tfq_post.tune.tuner.tune_ranges", _min_max)),
     "weight refit": (8, lambda: mock.patch.object(fit, "_RIDGES", ())),
     "error feedback": (8, lambda: mock.patch.object(grids, "round_with_feedback", _diagonal)),
-    "bias correction": (
-        8,
-        lambda: mock.patch.object(fit.LayerData, "corrected_bias", lambda self, w, o, bias: bias),
-    ),
+    "bias correction": (8, lambda: mock.patch.object(fit.LayerData, "corrected_bias", lambda self, w, o, bias: bias)),
     "nothing, 4-bit": (4, lambda: mock.patch.dict({})),
     "scale search, 4-bit": (4, _no_search),
 }
@@ -55,9 +47,7 @@ def main() -> None:
     header("switched off", *(f"`{name}`" for name in arguments.only))
     for name, (bits, switch) in SWITCHES.items():
         with switch():
-            files = [
-                tfq_post.quantize(case.path, case.calibration, weight_bits=bits).content for case in cases
-            ]
+            files = [tfq_post.quantize(case.path, case.calibration, weight_bits=bits).content for case in cases]
         outputs = [corpus.run(content, case.test[::2]) for content, case in zip(files, cases)]
         row(name, *(f"{corpus.score(*pair).sqnr:.1f}" for pair in zip(expected, outputs)))
 

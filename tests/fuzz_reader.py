@@ -26,9 +26,7 @@ def seeds():
     annotated = read_model(mlp()[0])
     annotated.metadata, annotated.attachments = {"note": b"text"}, [(zipfile.ZipInfo("a.txt"), b"a")]
     packed = quantize(mlp(width=32)[0], None, scheme="blockwise").content
-    built = [
-        op_cases.build(kind)[0] for kind in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SPLIT_V", "TRANSPOSE_CONV")
-    ]
+    built = [op_cases.build(kind)[0] for kind in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SPLIT_V", "TRANSPOSE_CONV")]
     return [write_model(annotated), packed, quantize(*small_cnn(), weight_bits=4).content, *built]
 
 

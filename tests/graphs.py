@@ -29,9 +29,7 @@ class Net:
         """Lists and ints become int32 constants, floats and arrays keep their kind. Shapes are worked out."""
         name = name or f"{kind.lower()}{len(self.graph.ops)}"
         outputs = [Tensor(f"{name}:{i}" if i else name, shape or (), dtype) for i, dtype in enumerate(types)]
-        op = Op(
-            kind, list(map(as_tensor, inputs)), outputs, make_options(table, **options) if table else None
-        )
+        op = Op(kind, list(map(as_tensor, inputs)), outputs, make_options(table, **options) if table else None)
         op.subgraphs, op.version = calls or {}, 2 if kind == "BROADCAST_TO" else 1
         self.graph.ops.append(op)
         if shape is None:
@@ -54,23 +52,14 @@ class Net:
     def conv(self, x, filters, size=3, activation="NONE", gains=1.0, **more):
         weights = self.weights(filters, size, size, x.shape[-1], fan_in=size * size * x.shape[-1])
         gains = np.broadcast_to(np.float32(gains), filters)
-        options = {
-            **STRIDES,
-            "padding": SAME,
-            "fusedActivationFunction": ACTIVATION_CODES[activation],
-            **more,
-        }
+        options = {**STRIDES, "padding": SAME, "fusedActivationFunction": ACTIVATION_CODES[activation], **more}
         bias = 0.1 * self.weights(filters) * gains
         return self.op("CONV_2D", x, weights * gains[:, None, None, None], bias, table="Conv2D", **options)
 
     def depthwise(self, x, size=3, activation="NONE", gains=1.0, multiplier=1, **more):
         channels = x.shape[-1] * multiplier
         weights = self.weights(1, size, size, channels, fan_in=size * size) * np.float32(gains)
-        options = {
-            **STRIDES,
-            "depthMultiplier": multiplier,
-            "fusedActivationFunction": ACTIVATION_CODES[activation],
-        }
+        options = {**STRIDES, "depthMultiplier": multiplier, "fusedActivationFunction": ACTIVATION_CODES[activation]}
         bias = 0.1 * self.weights(channels)
         return self.op("DEPTHWISE_CONV_2D", x, weights, bias, table="DepthwiseConv2D", **(options | more))
 
@@ -79,9 +68,7 @@ class Net:
         shape = [1, x.shape[1] * stride + extra, x.shape[2] * stride + extra, filters]
         weights = self.weights(filters, size, size, x.shape[-1], fan_in=size * x.shape[-1])
         options = {"strideW": stride, "strideH": stride, "padding": int(valid)}
-        return self.op(
-            "TRANSPOSE_CONV", shape, weights, x, self.weights(filters), table="TransposeConv", **options
-        )
+        return self.op("TRANSPOSE_CONV", shape, weights, x, self.weights(filters), table="TransposeConv", **options)
 
     def add(self, a, b, **more):
         return self.op("ADD", a, b, table="Add", **more)
@@ -143,9 +130,7 @@ def small_cnn(seed=0):
     x = net.conv(net.input(1, 12, 12, 3, name="image"), 8, activation="RELU", name="stem")
     x = net.conv(net.depthwise(x, activation="RELU6", name="depthwise"), 16, 1, "RELU", name="pointwise")
     x = net.op("RESHAPE", net.pool("MAX_POOL_2D", x, 3), [1, 256])
-    return net.content(net.dense(net.dense(x, 32, "RELU", name="hidden"), 10, name="scores")), net.data(96)[
-        0
-    ][:, 0]
+    return net.content(net.dense(net.dense(x, 32, "RELU", name="hidden"), 10, name="scores")), net.data(96)[0][:, 0]
 
 
 def quantize(model, data=None, **options):
@@ -167,9 +152,7 @@ def run(content, inputs, kernels="xnnpack"):
             if scale:
                 limits = np.iinfo(detail["dtype"])
                 value = np.clip(np.rint(value / np.float32(scale)) + zero, limits.min, limits.max)
-            interpreter.set_tensor(
-                detail["index"], np.asarray(value, detail["dtype"]).reshape(detail["shape"])
-            )
+            interpreter.set_tensor(detail["index"], np.asarray(value, detail["dtype"]).reshape(detail["shape"]))
         interpreter.invoke()
         results.append([_real(interpreter, detail) for detail in interpreter.get_output_details()])
     return [np.stack(values) for values in zip(*results)]

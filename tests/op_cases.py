@@ -69,10 +69,7 @@ CASES = {
     "LOG_SOFTMAX": plain("LOG_SOFTMAX"),
     "L2_NORMALIZATION": plain("L2_NORMALIZATION", table="L2Norm"),
     **{kind: lambda net, x, kind=kind: net.pool(kind, x) for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D")},
-    **{
-        kind: plain(kind, [1, 2], table="Reducer", keepDims=True)
-        for kind in ("MEAN", "REDUCE_MAX", "REDUCE_MIN")
-    },
+    **{kind: plain(kind, [1, 2], table="Reducer", keepDims=True) for kind in ("MEAN", "REDUCE_MAX", "REDUCE_MIN")},
     "REDUCE_PROD": plain("REDUCE_PROD", [3], table="Reducer"),
     "ARG_MAX": plain("ARG_MAX", 3, table="ArgMax", outputType=TYPE_CODES["int32"], **INT32),
     "ARG_MIN": plain("ARG_MIN", 3, table="ArgMin", outputType=TYPE_CODES["int32"], **INT32),
@@ -80,18 +77,14 @@ CASES = {
     "CONCATENATION": binary("CONCATENATION", "Concatenation", axis=3),
     "SPLIT": lambda net, x: net.op("SPLIT", 3, x, table="Split", numSplits=2, types=["float32"] * 2),
     "SPLIT_V": plain("SPLIT_V", [1, 3], 3, table="SplitV", numSplits=2, types=["float32"] * 2),
-    "PACK": lambda net, x: net.op(
-        "PACK", rows(net, x), rows(net, other(net)), table="Pack", valuesCount=2, axis=1
-    ),
+    "PACK": lambda net, x: net.op("PACK", rows(net, x), rows(net, other(net)), table="Pack", valuesCount=2, axis=1),
     "UNPACK": plain("UNPACK", table="Unpack", num=4, axis=1, types=["float32"] * 4),
     "SLICE": plain("SLICE", [0, 1, 0, 1], [1, 2, 4, 3]),
     "STRIDED_SLICE": plain("STRIDED_SLICE", [0, 0, 1, 0], [1, 4, 4, 4], [1, 2, 1, 1], table="StridedSlice"),
     "GATHER": plain("GATHER", [2, 0], table="Gather", axis=1),
     "GATHER_ND": plain("GATHER_ND", [[0, 1], [0, 3]]),
     "EMBEDDING_LOOKUP": lookup,
-    "DYNAMIC_UPDATE_SLICE": lambda net, x: net.op(
-        "DYNAMIC_UPDATE_SLICE", x, net.input(1, 2, 4, 4), [0, 1, 0, 0]
-    ),
+    "DYNAMIC_UPDATE_SLICE": lambda net, x: net.op("DYNAMIC_UPDATE_SLICE", x, net.input(1, 2, 4, 4), [0, 1, 0, 0]),
     "TILE": plain("TILE", [1, 2, 1, 3]),
     "BROADCAST_TO": plain("BROADCAST_TO", [3, 4, 4, 4]),
     "FILL": lambda net, x: net.op("FILL", [2, 3], net.op("REDUCE_MAX", x, [0, 1, 2, 3], table="Reducer")),

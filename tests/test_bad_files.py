@@ -42,11 +42,7 @@ def test_a_quantized_file_is_refused(scheme):
 
 
 def test_other_things_are_not_models(tmp_path):
-    for model, message in (
-        (tmp_path, "not a SavedModel"),
-        (42, "not int"),
-        (keras.layers.Dense(1), "keras.Model"),
-    ):
+    for model, message in ((tmp_path, "not a SavedModel"), (42, "not int"), (keras.layers.Dense(1), "keras.Model")):
         with pytest.raises(QuantizationError, match=message):
             quantize(model, X)
 
@@ -103,10 +99,7 @@ def test_mutated_files_give_only_quantization_errors():
 
 @pytest.mark.parametrize(
     ("failure", "raised"),
-    [
-        (KeyboardInterrupt(), KeyboardInterrupt),
-        (OSError(errno.ENOSPC, "No space left on device"), QuantizationError),
-    ],
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space left on device"), QuantizationError)],
 )
 def test_an_interrupted_write_keeps_the_previous_file(tmp_path, monkeypatch, failure, raised):
     result = quantize(*mlp())

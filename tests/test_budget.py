@@ -9,18 +9,12 @@ from tfq_post import quantize as quantize_loudly
 
 
 def precisions(result):
-    return {
-        layer.name: (layer.precision, layer.weight_bits)
-        for layer in result.report.layers
-        if layer.weight_bits
-    }
+    return {layer.name: (layer.precision, layer.weight_bits) for layer in result.report.layers if layer.weight_bits}
 
 
 def test_overrides_by_name_and_glob():
     content, x = small_cnn()
-    result = quantize(
-        content, x, overrides={"stem": "float", "*wise": "int16", "hidden": "int4", "pointwise": "int8"}
-    )
+    result = quantize(content, x, overrides={"stem": "float", "*wise": "int16", "hidden": "int4", "pointwise": "int8"})
     assert precisions(result) == {
         "stem": ("float", 32),
         "depthwise": ("int16", 8),
@@ -39,7 +33,7 @@ def test_float_from_a_layer_on_has_one_boundary():
 
 @pytest.mark.parametrize("option", [{"overrides": {"hiden": "float"}}, {"ranges": {"hiden": (0, 1)}}])
 def test_a_name_that_matches_nothing_lists_near_ones(option):
-    with pytest.raises(QuantizationError, match="'hiden' matches nothing.*Did you mean 'hidden'"):
+    with pytest.raises(QuantizationError, match=r"'hiden' matches nothing.*Did you mean 'hidden'"):
         quantize(*mlp(), **option)
 
 
@@ -69,9 +63,7 @@ def error_rate(labels, scores):
     return np.mean(scores.argmax(-1) != labels)
 
 
-@pytest.mark.parametrize(
-    "budget", [{"min_sqnr": 22}, {"max_drop": 0.08}, {"max_drop": 0.08, "metric": error_rate}]
-)
+@pytest.mark.parametrize("budget", [{"min_sqnr": 22}, {"max_drop": 0.08}, {"max_drop": 0.08, "metric": error_rate}])
 def test_only_the_fragile_layer_is_raised_and_its_overrides_reproduce_the_file(budget):
     content, x, labelled = fragile_model()
     result = quantize(content, x, validation_data=labelled, tune=False, **budget)
@@ -80,8 +72,7 @@ def test_only_the_fragile_layer_is_raised_and_its_overrides_reproduce_the_file(b
     assert chosen.search_samples + result.report.validation_samples == len(labelled[0])
     assert "overrides={'fragile': 'float'}" in str(result.report)
     assert (
-        quantize(content, x, validation_data=labelled, tune=False, overrides=chosen.overrides).content
-        == result.content
+        quantize(content, x, validation_data=labelled, tune=False, overrides=chosen.overrides).content == result.content
     )
 
 
@@ -89,10 +80,7 @@ def test_a_tuned_search_is_reproducible_too():
     content, x = small_cnn()
     result = quantize(content, x, weight_bits=4, min_sqnr=26)
     assert "int8" in result.report.budget.overrides.values()
-    assert (
-        quantize(content, x, weight_bits=4, overrides=result.report.budget.overrides).content
-        == result.content
-    )
+    assert quantize(content, x, weight_bits=4, overrides=result.report.budget.overrides).content == result.content
 
 
 def test_a_budget_that_is_met_raises_nothing():
@@ -116,10 +104,7 @@ def test_a_size_budget_packs_the_layers_that_mind_least():
     net = Net()
     x = net.input(1, 64)
     faint = net.dense(x, weights=0.02 * net.weights(64, 64), name="faint")
-    content, data = (
-        net.content(net.add(net.dense(x, weights=net.weights(64, 64), name="loud"), faint)),
-        net.data(128),
-    )
+    content, data = (net.content(net.add(net.dense(x, weights=net.weights(64, 64), name="loud"), faint)), net.data(128))
     limit = len(quantize(content, data).content) - 1500
     result = quantize(content, data, max_bytes=limit)
     assert len(result.content) <= limit

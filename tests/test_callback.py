@@ -16,9 +16,7 @@ Y = X[:, :3].argmax(1)
 
 def classifier(rate=0.05):
     keras.utils.set_random_seed(0)
-    model = keras.Sequential(
-        [keras.Input((6,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(3, "softmax")]
-    )
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
 
@@ -113,9 +111,7 @@ def test_a_native_crash_leaves_the_trained_model(tmp_path):
 def test_other_callbacks_follow_quantized_accuracy(tmp_path):
     followers = [
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
-        keras.callbacks.ModelCheckpoint(
-            tmp_path / "best.keras", "quantized_accuracy", save_best_only=True, mode="max"
-        ),
+        keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", "quantized_accuracy", save_best_only=True, mode="max"),
     ]
     callback = QuantizeCallback(tmp_path / "m.tflite", X, validation_data=(X, Y), every=2)
     history = classifier().fit(X, Y, epochs=4, verbose=0, callbacks=[*followers, callback]).history

@@ -23,9 +23,7 @@ def called(seed, body, *extra):
 def test_while(kernels):
     condition = called(0, lambda net, i, x: net.op("LESS", i, 3, types=["bool"]), "i")
     body = called(
-        1,
-        lambda net, i, x: (net.add(i, 1, types=["int32"]), net.add(x, net.op("TANH", net.dense(x, 8)))),
-        "i",
+        1, lambda net, i, x: (net.add(i, 1, types=["int32"]), net.add(x, net.op("TANH", net.dense(x, 8)))), "i"
     )
     net = Net(2)
     calls = {"condSubgraphIndex": condition, "bodySubgraphIndex": body}
@@ -41,10 +39,7 @@ def test_while(kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_if(kernels):
-    branches = [
-        called(0, lambda net, x: net.dense(x, 4)),
-        called(1, lambda net, x: net.op("TANH", net.dense(x, 4))),
-    ]
+    branches = [called(0, lambda net, x: net.dense(x, 4)), called(1, lambda net, x: net.op("TANH", net.dense(x, 4)))]
     net = Net(2)
     calls = dict(zip(("thenSubgraphIndex", "elseSubgraphIndex"), branches))
     chosen = net.op("IF", net.input(1, dtype="bool"), net.input(1, 8), table="If", calls=calls, shape=(1, 4))
@@ -76,9 +71,7 @@ def test_variables_carry_integer_state_between_runs():
     start.op("ASSIGN_VARIABLE", handle(start), np.ones((1, 8), np.float32), types=[], shape=())
     net.op("CALL_ONCE", table="CallOnce", calls={"initSubgraphIndex": start.graph}, types=[], shape=())
     variable = handle(net)
-    average = net.add(
-        net.mul(net.op("READ_VARIABLE", variable, shape=(1, 8)), 0.8), net.dense(net.input(1, 8), 8)
-    )
+    average = net.add(net.mul(net.op("READ_VARIABLE", variable, shape=(1, 8)), 0.8), net.dense(net.input(1, 8), 8))
     net.op("ASSIGN_VARIABLE", variable, average, types=[], shape=())
     content, (x,) = net.content(net.dense(average, 2), others=[start.graph]), net.data(160)
     result = quantize(content, x[:128])
@@ -98,12 +91,8 @@ def test_fused_lstm_has_int16_cell_state():
 def streaming():
     net = Net()
     frame, state = net.input(1, 4, name="frame"), net.input(1, 8, name="state")
-    updated = net.add(
-        net.mul(state, 0.3), net.op("TANH", net.dense(net.concat(frame, state), 8)), name="next"
-    )
-    return net.content(net.dense(updated, 2, name="y"), updated), net.random.normal(size=(12, 20, 4)).astype(
-        "f"
-    )
+    updated = net.add(net.mul(state, 0.3), net.op("TANH", net.dense(net.concat(frame, state), 8)), name="next")
+    return net.content(net.dense(updated, 2, name="y"), updated), net.random.normal(size=(12, 20, 4)).astype("f")
 
 
 def stream(content, frames):

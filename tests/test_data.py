@@ -18,9 +18,7 @@ CLEAN, LABELS = PIXELS.astype(np.float32), np.arange(50) % 3
 
 def grey_model():
     net = Net()
-    return net.content(
-        net.dense(net.op("RESHAPE", net.conv(net.input(1, 6, 6, 1, name="image"), 2), [1, 72]), 3)
-    )
+    return net.content(net.dense(net.op("RESHAPE", net.conv(net.input(1, 6, 6, 1, name="image"), 2), [1, 72]), 3))
 
 
 class Batches(keras.utils.PyDataset):
@@ -74,10 +72,7 @@ def test_samples_spilled_to_disk_give_the_same_bytes(expected, monkeypatch):
 
 def test_data_frames():
     content, x = mlp()
-    assert (
-        quantize(content, (pd.DataFrame(x), pd.Series(np.arange(96) % 4))).content
-        == quantize(content, x).content
-    )
+    assert quantize(content, (pd.DataFrame(x), pd.Series(np.arange(96) % 4))).content == quantize(content, x).content
 
 
 def test_several_inputs_and_a_fixed_batch():

@@ -45,10 +45,7 @@ def test_round_trip_keeps_everything():
     again = write_model(read_model(content))
     assert again == content
     assert zipfile.ZipFile(io.BytesIO(again)).read("labels.txt") == b"cat\ndog"
-    assert Interpreter(model_content=again).get_signature_list()["two"] == {
-        "inputs": ["x0"],
-        "outputs": ["out"],
-    }
+    assert Interpreter(model_content=again).get_signature_list()["two"] == {"inputs": ["x0"], "outputs": ["out"]}
     assert read_model(again).metadata == {"note": b"hello"}
     assert ops_of(again)[0].option("alpha") == pytest.approx(0.3)
 
@@ -76,13 +73,7 @@ def test_stale_shapes_become_true():
 
 def test_versions_are_the_lowest_that_are_correct():
     versions = {op.kind: op.version for op in ops_of(quantize(*small_cnn()).content)}
-    assert versions == {
-        "CONV_2D": 3,
-        "DEPTHWISE_CONV_2D": 3,
-        "MAX_POOL_2D": 2,
-        "RESHAPE": 1,
-        "FULLY_CONNECTED": 4,
-    }
+    assert versions == {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "MAX_POOL_2D": 2, "RESHAPE": 1, "FULLY_CONNECTED": 4}
 
 
 def test_four_bit_codes_are_packed_as_the_interpreter_reads_them():
@@ -96,8 +87,6 @@ def test_four_bit_codes_are_packed_as_the_interpreter_reads_them():
 def test_constants_are_aligned():
     content = quantize(*mlp()).content
     start = np.frombuffer(content, np.uint8).ctypes.data
-    offsets = [
-        tensor.values.ctypes.data - start for tensor in read_model(content).tensors() if tensor.is_constant
-    ]
+    offsets = [tensor.values.ctypes.data - start for tensor in read_model(content).tensors() if tensor.is_constant]
     assert len(offsets) == 4
     assert all(offset % 16 == 0 for offset in offsets)

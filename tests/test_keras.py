@@ -36,14 +36,7 @@ def test_cnn_is_integer_quiet_and_named_by_layer(capfd):
     assert capfd.readouterr() == ("", "")
     assert is_all_integer(result.content)
     assert sqnr(model(unseen), run(result.content, unseen)[0]) > 28
-    assert [layer.name for layer in result.report.layers] == [
-        "stem",
-        "separable",
-        "sum",
-        "pool",
-        "flat",
-        "head",
-    ]
+    assert [layer.name for layer in result.report.layers] == ["stem", "separable", "sum", "pool", "flat", "head"]
 
 
 def test_layer_ranges_are_those_of_the_keras_model():
@@ -108,11 +101,7 @@ def test_subclassed_and_nested():
 def test_augmentation_and_mixed_precision():
     policy = {"dtype": "mixed_float16"}
     augment = [layers.RandomFlip(), layers.RandomRotation(0.2), layers.Rescaling(1 / 255)]
-    body = [
-        layers.Conv2D(4, 3, activation="relu", **policy),
-        layers.Flatten(**policy),
-        layers.Dense(3, **policy),
-    ]
+    body = [layers.Conv2D(4, 3, activation="relu", **policy), layers.Flatten(**policy), layers.Dense(3, **policy)]
     model = keras.Sequential([keras.Input((8, 8, 3)), *augment, *body])
     x = random.integers(0, 256, (64, 8, 8, 3)).astype(np.uint8)
     result = quantize(model, x)
@@ -123,9 +112,7 @@ def test_augmentation_and_mixed_precision():
 
 def test_dynamic_height_width_and_batch():
     image = keras.Input((None, None, 3))
-    x = layers.UpSampling2D(interpolation="bilinear")(
-        layers.Conv2D(8, 3, strides=2, activation="relu")(image)
-    )
+    x = layers.UpSampling2D(interpolation="bilinear")(layers.Conv2D(8, 3, strides=2, activation="relu")(image))
     model = keras.Model(image, layers.Conv2D(2, 1)(x))
     data = [normal(1, size, size + 2, 3) for size in (12, 16) * 16]
     result = quantize(model, data, dynamic_batch=True)
@@ -134,9 +121,7 @@ def test_dynamic_height_width_and_batch():
     source, output = result.report.ports
     for unseen in (normal(1, 9, 11, 3), normal(3, 20, 14, 3)):
         codes = np.clip(np.rint(unseen / source.scale) + source.zero_point, -128, 127).astype(np.int8)
-        actual = (
-            runner(**{source.name: codes})[output.name].astype(float) - output.zero_point
-        ) * output.scale
+        actual = (runner(**{source.name: codes})[output.name].astype(float) - output.zero_point) * output.scale
         assert sqnr(model(unseen), actual) > 26
 
 

@@ -44,9 +44,7 @@ def test_recurrent_layers(kind, steps):
 
 
 def test_a_long_sequence_makes_no_larger_file():
-    short, long = (
-        len(quantize(model, x[:16]).content) for model, x in (recurrent("lstm", 40), recurrent("lstm", 400))
-    )
+    short, long = (len(quantize(model, x[:16]).content) for model, x in (recurrent("lstm", 40), recurrent("lstm", 400)))
     assert long < 1.05 * short
 
 
@@ -77,7 +75,7 @@ def test_transformer_block(mask, dtype):
     x = layers.Add()([x, layers.Dense(32)(layers.Dense(64, "gelu")(x))])
     model, data = keras.Model(ids, layers.Dense(8)(x)), tokens(192, 12)
     assert check(model, data, 26).report.ports[0].dtype == "int32"
-    with pytest.raises(QuantizationError, match="'ids' has the value 1.5 in sample 0"):
+    with pytest.raises(QuantizationError, match=r"'ids' has the value 1\.5 in sample 0"):
         quantize(model, np.full((8, 12), 1.5))
 
 

@@ -9,12 +9,7 @@ from tfq_post.graph.read import read_model
 from tfq_post.graph.write import write_model
 from tfq_post.ops.table import OPS
 
-ROWS = [
-    (kind, dtype)
-    for kind in op_cases.CASES
-    for dtype in ("int8", "uint8", "int16")
-    if OPS[kind].version(dtype)
-]
+ROWS = [(kind, dtype) for kind in op_cases.CASES for dtype in ("int8", "uint8", "int16") if OPS[kind].version(dtype)]
 
 
 def snapped(content, inputs):
@@ -41,10 +36,7 @@ def test_kernel(kind, dtype):
         ):
             # In 8-bit steps, since weights have 8 bits in every scheme.
             step = port.params.range.span / 255 if port.params else 0
-            assert (
-                np.abs(expected - actual).max()
-                <= (2 if OPS[kind].weighted or "LSTM" not in kind else 4) * step
-            )
+            assert np.abs(expected - actual).max() <= (2 if OPS[kind].weighted or "LSTM" not in kind else 4) * step
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -56,9 +48,7 @@ def test_exact_equivalents(kind, kernels):
     assert worst_sqnr(content, written, x, kernels) > 32
 
 
-@pytest.mark.parametrize(
-    "kind", ["HARD_SWISH", "PRELU", "ELU", "SQUARED_DIFFERENCE", "RELU_N1_TO_1", "RELU_0_TO_1"]
-)
+@pytest.mark.parametrize("kind", ["HARD_SWISH", "PRELU", "ELU", "SQUARED_DIFFERENCE", "RELU_N1_TO_1", "RELU_0_TO_1"])
 def test_equivalents_of_missing_int16_kernels(kind):
     content, x = op_cases.build(kind)
     written = quantize(content, x, scheme="int16", validation_data=x).content
@@ -71,10 +61,7 @@ def test_shape_arithmetic_and_float16_weights_are_folded():
     x = net.input(1, 2, 4)
     sizes = net.op("SHAPE", x, table="Shape", outType=2, types=["int32"])
     flat = net.op(
-        "RESHAPE",
-        x,
-        net.concat(net.op("SLICE", sizes, [0], [1], types=["int32"]), [8], types=["int32"]),
-        shape=(1, 8),
+        "RESHAPE", x, net.concat(net.op("SLICE", sizes, [0], [1], types=["int32"]), [8], types=["int32"]), shape=(1, 8)
     )
     halves = net.op("DEQUANTIZE", net.weights(3, 8), shape=(3, 8))
     stored = net.graph.ops[-1].input(0)

@@ -52,9 +52,7 @@ def layer(name, alone=30.0, accumulated=25.0, **changes):
 
 def report(layers=(), **fields):
     outputs = [OutputScore("scores", 24.3, 0.969, 0.1)]
-    return Report(
-        "int8", "litert", 318_144, 87_960, 224, 32, "held out", 24.3, outputs, layers=list(layers), **fields
-    )
+    return Report("int8", "litert", 318_144, 87_960, 224, 32, "held out", 24.3, outputs, layers=list(layers), **fields)
 
 
 def full_report(name):

@@ -2,19 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import (
-    KERNELS,
-    Net,
-    codes_of,
-    is_all_integer,
-    kinds_of,
-    mlp,
-    ops_of,
-    quantize,
-    run,
-    small_cnn,
-    worst_sqnr,
-)
+from graphs import KERNELS, Net, codes_of, is_all_integer, kinds_of, mlp, ops_of, quantize, run, small_cnn, worst_sqnr
 
 from tfq_post import QuantizationError
 from tfq_post.affine import Params
@@ -29,26 +17,15 @@ def test_weights_and_biases():
         if len(op.inputs) == 3:
             source, weights, bias = op.operands
             steps = weights.params.spread(weights.params.scale, weights.shape)
-            assert (weights.dtype, bias.dtype, weights.params.scale.size) == (
-                "int8",
-                "int32",
-                op.output.shape[-1],
-            )
+            assert (weights.dtype, bias.dtype, weights.params.scale.size) == ("int8", "int32", op.output.shape[-1])
             assert not weights.params.zero_point.any()
             assert (np.abs(weights.values * steps - original.input(1).values) <= 0.501 * steps).all()
-            np.testing.assert_allclose(
-                bias.params.scale, source.params.step * weights.params.scale, rtol=1e-6
-            )
+            np.testing.assert_allclose(bias.params.scale, source.params.step * weights.params.scale, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("io", "edges"),
-    [
-        ("int8", []),
-        ("uint8", ["QUANTIZE"] * 2),
-        ("int16", ["QUANTIZE"] * 2),
-        ("float", ["QUANTIZE", "DEQUANTIZE"]),
-    ],
+    [("int8", []), ("uint8", ["QUANTIZE"] * 2), ("int16", ["QUANTIZE"] * 2), ("float", ["QUANTIZE", "DEQUANTIZE"])],
 )
 def test_io_types(io, edges):
     content, x = mlp()
@@ -64,9 +41,7 @@ def test_io_types(io, edges):
 def test_a_float_op_sits_between_one_pair_of_conversions():
     net = Net()
     hidden = net.dense(net.input(1, 8), 8)
-    odd = net.op(
-        "ATAN2", net.op("RESHAPE", net.op("SIGN", hidden, name="sign"), [1, 8]), hidden, name="angle"
-    )
+    odd = net.op("ATAN2", net.op("RESHAPE", net.op("SIGN", hidden, name="sign"), [1, 8]), hidden, name="angle")
     content = net.content(net.dense(odd, 2), net.dense(odd, 3))
     result = quantize(content, net.data())
     floats = ["DEQUANTIZE", "SIGN", "RESHAPE", "ATAN2", "QUANTIZE"]
@@ -102,8 +77,7 @@ def test_unread_ops_are_pruned():
 
 
 @pytest.mark.parametrize(
-    ("mode", "gain", "conversions"),
-    [("auto", 2.0, 0), ("auto", 50.0, 1), ("share", 50.0, 0), ("rescale", 2.0, 1)],
+    ("mode", "gain", "conversions"), [("auto", 2.0, 0), ("auto", 50.0, 1), ("share", 50.0, 0), ("rescale", 2.0, 1)]
 )
 def test_concatenation_shares_or_rescales(mode, gain, conversions):
     net = Net()
@@ -129,10 +103,7 @@ def test_a_pinned_range_outranks_calibration_and_fake_quant():
     hidden = net.fake_quant(net.dense(net.input(1, 8, name="x"), 8, name="hidden"), -1.0, 1.0)
     content = net.content(net.dense(hidden, 2))
     first = ops_of(quantize(content, net.data(), ranges={"x": (0, 2.55), "hid*": (-5.1, 0)}).content)[0]
-    assert (first.input(0).params, first.output.params) == (
-        Params("int8", 0.01, -128),
-        Params("int8", 0.02, 127),
-    )
+    assert (first.input(0).params, first.output.params) == (Params("int8", 0.01, -128), Params("int8", 0.02, 127))
 
 
 def pair(net, x, params):
@@ -180,10 +151,7 @@ def test_fake_quant_clamps_only_for_its_own_readers(bits):
 def test_a_large_bias_over_vanishing_weights_does_not_overflow(gain, tune, kernels):
     net = Net()
     weights = net.weights(4, 8, fan_in=8) * np.float32([[1], [gain], [1], [gain]])
-    content, x = (
-        net.content(net.dense(net.input(1, 8), weights=weights, bias=np.float32([0, 9, 0, -7]))),
-        net.data(),
-    )
+    content, x = (net.content(net.dense(net.input(1, 8), weights=weights, bias=np.float32([0, 9, 0, -7]))), net.data())
     result = quantize(content, x, tune=tune)
     error = run(result.content, x, kernels)[0] - run(content, x)[0]
     assert np.abs(error[..., 1::2]).max() <= result.report.ports[1].scale

@@ -34,20 +34,14 @@ def test_the_figures_are_those_of_the_written_bytes():
 
 def test_held_out_samples_are_not_calibrated_on():
     report = quantize(*mlp()).report
-    assert (report.calibration_samples, report.validation_samples, report.validated_on) == (
-        84,
-        12,
-        "held out",
-    )
+    assert (report.calibration_samples, report.validation_samples, report.validated_on) == (84, 12, "held out")
 
 
 def test_calibrating_on_another_scale_is_found():
     content, _ = mlp()
     pixels = np.random.default_rng(0).integers(0, 256, (128, 8))
     pixels[:, :2] = 0, 255
-    with pytest.warns(
-        QuantizationWarning, match="scaled unlike.*from 0 to 1 in calibration, but from 0 to 255"
-    ):
+    with pytest.warns(QuantizationWarning, match="scaled unlike.*from 0 to 1 in calibration, but from 0 to 255"):
         tfq_post.quantize(content, pixels / 255, validation_data=pixels)
 
 

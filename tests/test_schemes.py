@@ -54,13 +54,9 @@ def test_scheme(scheme, bits, stored, least, kernels):
 def test_uint8_is_per_tensor_and_int16_has_wide_biases():
     content, x = small_cnn()
     assert all(
-        t.params.scale.size == 1
-        for t in read_model(quantize(content, x, scheme="uint8").content).tensors()
-        if t.params
+        t.params.scale.size == 1 for t in read_model(quantize(content, x, scheme="uint8").content).tensors() if t.params
     )
-    assert {op.input(2).dtype for op in ops_of(quantize(content, x, scheme="int16").content, "CONV_2D")} == {
-        "int64"
-    }
+    assert {op.input(2).dtype for op in ops_of(quantize(content, x, scheme="int16").content, "CONV_2D")} == {"int64"}
 
 
 @pytest.mark.parametrize("scheme", ["dynamic", "weight_only"])
@@ -77,22 +73,16 @@ def test_tables_matrices_and_lstms_are_compressed_too(scheme):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(
     ("shape", "activation"),
-    [
-        ((1, 64), "NONE"),
-        ((1, 3, 64), "RELU"),
-        ((2, 2, 3, 64), "RELU6"),
-        ((1, 50), "RELU_N1_TO_1"),
-        ((64,), "NONE"),
-    ],
+    [((1, 64), "NONE"), ((1, 3, 64), "RELU"), ((2, 2, 3, 64), "RELU6"), ((1, 50), "RELU_N1_TO_1"), ((64,), "NONE")],
 )
 def test_subchannel_takes_any_rank_activation_and_width(shape, activation, bits):
     net = Net()
     content, x = net.content(net.dense(net.input(*shape), 16, activation)), net.data()
     written = quantize(content, None, scheme="subchannel", weight_bits=bits, block_size=16).content
     core = [kind for kind in kinds_of(written) if kind != "DEQUANTIZE"]
-    assert core[core.index("BATCH_MATMUL") :] == ["BATCH_MATMUL", "MUL", "SUM", "RESHAPE", "ADD"] + [
-        activation
-    ] * (activation != "NONE")
+    assert core[core.index("BATCH_MATMUL") :] == ["BATCH_MATMUL", "MUL", "SUM", "RESHAPE", "ADD"] + [activation] * (
+        activation != "NONE"
+    )
     assert all(worst_sqnr(content, written, x, kernels) > (36 if bits == 8 else 18) for kernels in KERNELS)
 
 

@@ -21,9 +21,7 @@ def test_ranges_are_the_true_extremes():
 def test_shards_merge_to_the_whole_in_any_order():
     content, x = small_cnn()
     first, second, third = (collect_statistics(content, shard) for shard in np.array_split(x, 3))
-    assert (
-        third.merge(first, second) == collect_statistics(content, x) == collect_statistics(content, x[::-1])
-    )
+    assert third.merge(first, second) == collect_statistics(content, x) == collect_statistics(content, x[::-1])
 
 
 def test_saved_statistics_stand_in_for_data(tmp_path):

@@ -26,9 +26,7 @@ def test_every_kernel_that_micro_is_said_to_have_matches_litert(scheme):
     x = net.data(16, low=0.5, high=7)
     result = quantize(content, x, validation_data=x, scheme=scheme, target="tflm", tune=False)
     graph = read_model(result.content).graphs[0]
-    inputs = [
-        [t.params.quantize(v[i]) if t.params else v[i] for t, v in zip(graph.inputs, x)] for i in range(4)
-    ]
+    inputs = [[t.params.quantize(v[i]) if t.params else v[i] for t, v in zip(graph.inputs, x)] for i in range(4)]
     found = micro.run_in_micro(result.content, inputs, [True] * 4, len(kinds), 1 << 20).outputs
     expected = run(result.content, [v[:4] for v in x], "reference")
     for kind, port, want, got in zip(kinds, graph.outputs, expected, zip(*found)):
@@ -54,10 +52,7 @@ def test_the_report_gives_the_arena_and_the_resolver(bits):
     assert "within 0 steps" in check.detail or "within 1 steps" in check.detail
     assert check.resolver == [
         "tflite::MicroMutableOpResolver<5> resolver;",
-        *(
-            f"resolver.Add{name}();"
-            for name in ("Conv2D", "DepthwiseConv2D", "FullyConnected", "MaxPool2D", "Reshape")
-        ),
+        *(f"resolver.Add{name}();" for name in ("Conv2D", "DepthwiseConv2D", "FullyConnected", "MaxPool2D", "Reshape")),
     ]
     sample = [[np.zeros((1, 12, 12, 3), np.int8)]]
     assert not micro.run_in_micro(result.content, sample, [True], 1, check.arena_bytes + 64).failure
@@ -68,12 +63,8 @@ def test_the_report_gives_the_arena_and_the_resolver(bits):
 def test_vela_says_what_falls_back_to_the_cpu():
     assert quantize(*small_cnn(), target="ethos-u").report.runtimes[-1].cpu_ops == []
     net = Net()
-    content = net.content(
-        net.op("L2_NORMALIZATION", net.dense(net.input(1, 8), 8), table="L2Norm", name="unit")
-    )
-    assert quantize(content, net.data(), target="ethos-u").report.runtimes[-1].cpu_ops == [
-        "unit (L2_NORMALIZATION)"
-    ]
+    content = net.content(net.op("L2_NORMALIZATION", net.dense(net.input(1, 8), 8), table="L2Norm", name="unit"))
+    assert quantize(content, net.data(), target="ethos-u").report.runtimes[-1].cpu_ops == ["unit (L2_NORMALIZATION)"]
 
 
 def test_a_missing_runtime_is_a_warning(monkeypatch):

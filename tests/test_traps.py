@@ -13,9 +13,7 @@ from tfq_post import quantize as quantize_loudly
 from tfq_post.graph.read import read_model
 from tfq_post.graph.write import write_model
 
-every_way = pytest.mark.parametrize(
-    ("tune", "kernels"), [(tune, k) for tune in (False, True) for k in KERNELS]
-)
+every_way = pytest.mark.parametrize(("tune", "kernels"), [(tune, k) for tune in (False, True) for k in KERNELS])
 
 
 def detector():
@@ -146,16 +144,12 @@ def description(low, high):
         builder.PrependUOffsetTRelative(offset)
         return builder.EndVector()
 
-    stats = table(
-        {slot: builder.CreateNumpyVector(np.float32([end])) for slot, end in enumerate((high, low))}
-    )
+    stats = table({slot: builder.CreateNumpyVector(np.float32([end])) for slot, end in enumerate((high, low))})
     builder.Finish(table({3: one(table({2: one(table({5: stats}))}))}), b"M001")
     return bytes(builder.Output())
 
 
-@pytest.mark.parametrize(
-    ("io_type", "extremes"), [("float", (-1, 1)), ("uint8", (0, 255)), ("int8", (-128, 127))]
-)
+@pytest.mark.parametrize(("io_type", "extremes"), [("float", (-1, 1)), ("uint8", (0, 255)), ("int8", (-128, 127))])
 def test_metadata_and_its_zip_are_kept_and_stay_true(io_type, extremes):
     content, x = mlp()
     model = read_model(content)

@@ -56,9 +56,7 @@ def test_narrow_channels_are_widened_through_hard_swish():
 
 def test_a_range_ends_where_its_reader_saturates():
     net = Net()
-    assert (
-        gain(net, net.op("TANH", net.add(net.mul(net.input(1, 64), net.input(1, 64)), net.input(1, 64)))) > 1
-    )
+    assert gain(net, net.op("TANH", net.add(net.mul(net.input(1, 64), net.input(1, 64)), net.input(1, 64)))) > 1
 
 
 def correlated_dense():
@@ -73,9 +71,7 @@ def correlated_dense():
 @pytest.mark.parametrize("scheme", ["int8", "int16", "dynamic", "weight_only", "subchannel", "blockwise"])
 def test_rounding_errors_are_hidden_where_the_inputs_do_not_go(scheme):
     content, x = correlated_dense()
-    plain, tuned = (
-        quantize(content, x[:128], scheme=scheme, weight_bits=4, tune=t).content for t in (False, True)
-    )
+    plain, tuned = (quantize(content, x[:128], scheme=scheme, weight_bits=4, tune=t).content for t in (False, True))
     assert worst_sqnr(content, tuned, x[128:]) > worst_sqnr(content, plain, x[128:]) + 6
 
 
@@ -128,9 +124,7 @@ def test_a_wild_sample_is_named_and_left_out(position):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_sixteen_samples_do_not_overfit_a_wide_layer(bits):
     net = Net()
-    assert (
-        gain(net, net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64), count=16, weight_bits=bits) > -0.3
-    )
+    assert gain(net, net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64), count=16, weight_bits=bits) > -0.3
 
 
 def test_the_guard_drops_tuning_that_makes_things_worse(monkeypatch):
@@ -168,6 +162,5 @@ def test_estimators_by_name():
     assert steps["minmax"] == pytest.approx(np.ptp(x) / 255)
     assert steps["percentile"] == pytest.approx(np.ptp(np.percentile(x, [0.01, 99.99])) / 255, rel=0.05)
     assert (
-        sqnr(np.abs(x), results["mse"].predict(x))
-        >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
+        sqnr(np.abs(x), results["mse"].predict(x)) >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
     )

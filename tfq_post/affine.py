@@ -29,6 +29,9 @@ class Range(NamedTuple):
     low: float
     high: float
 
+    def __str__(self) -> str:
+        return f"{self.low:.3g} to {self.high:.3g}"
+
     @property
     def span(self) -> float:
         """The width once 0 is included, which is what sets the step."""
@@ -117,7 +120,7 @@ class Params:
         real = np.asarray(values)
         lowest, highest = LIMITS[self.dtype]
         # float32 cannot count to the limits of a bias.
-        exact = np.float64 if highest > 2**16 else np.float32
+        exact: type[np.floating] = np.float64 if highest > 2**16 else np.float32
         scale, zero = (self.spread(part, real.shape).astype(exact) for part in (self.scale, self.zero_point))
         codes = np.empty(real.shape, storage_type(self.dtype))
         rows = max(1, _CHUNK * len(real) // real.size) if real.size > _CHUNK else 0

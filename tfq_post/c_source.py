@@ -62,9 +62,7 @@ const unsigned char {symbol}_data[{size}] = {{
 """
 
 
-def write_c_source(
-    path: PathLike, content: bytes, ports: Sequence[Port], name: str | None = None
-) -> tuple[Path, Path]:
+def write_c_source(path: PathLike, content: bytes, ports: Sequence[Port], name: str | None = None) -> tuple[Path, Path]:
     """Write `<name>_data` and `<name>_data_len` as a source file and a header. Returns their paths."""
     check_writable(path)
     if not content:

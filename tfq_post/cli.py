@@ -90,7 +90,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    from tfq_post.source import open_tflite
+    from tfq_post.flow.source import open_tflite
     from tfq_post.validate.inspection import inspection_text
 
     source = open_tflite(arguments.model)

@@ -13,20 +13,20 @@ from tfq_post.affine import energy
 from tfq_post.calibrate.batches import replayable
 from tfq_post.calibrate.samples import Sample
 from tfq_post.errors import QuantizationError, suggest
-from tfq_post.feeds import GIVEN, Feed, draw_feeds
+from tfq_post.flow.feeds import GIVEN, Feed, draw_feeds
+from tfq_post.flow.prepare import label_by_tensor_names
+from tfq_post.flow.source import Source, open_source
 from tfq_post.graph.model import Signature, Tensor
 from tfq_post.options import parse_options
-from tfq_post.prepare import label_by_tensor_names
 from tfq_post.progress import showing
 from tfq_post.result import Result
-from tfq_post.source import Source, open_source
 from tfq_post.tune.budget import goal_text, is_met
 from tfq_post.validate import findings
 from tfq_post.validate.compare import Comparison
 from tfq_post.validate.describe import describe_float_ops, describe_layers, describe_ports, quantized_ports
 from tfq_post.validate.inspection import scheme_of
 from tfq_post.validate.judge import Judge, Written
-from tfq_post.validate.records import Budget
+from tfq_post.validate.records import Budget, Finding
 from tfq_post.validate.report import Report
 from tfq_post.validate.runner import Outputs, Runner
 
@@ -48,9 +48,7 @@ def compare(model: Any, quantized: Any, data: Any, **options: Any) -> Report:
     settings = parse_options({**options, "validation_data": data})
     with showing(settings.verbose):
         original = open_source(model, data, settings)
-        candidate = open_source(
-            quantized.content if isinstance(quantized, Result) else quantized, data, settings
-        )
+        candidate = open_source(quantized.content if isinstance(quantized, Result) else quantized, data, settings)
         feeds = list(draw_feeds(original.model, None, settings, calibrates=False).values())
         judge = Judge(
             Written(original.model, original.content),
@@ -59,16 +57,14 @@ def compare(model: Any, quantized: Any, data: Any, **options: Any) -> Report:
             original.metric,
         )
         given = [(number, feed) for number, feed in enumerate(feeds) if feed.validation_origin == GIVEN]
-        comparison, found = Comparison(), []
+        comparison, found = Comparison(), list[Finding]()
         for number, feed in given:
             counterpart = _counterpart(feed.entry, candidate)
             outputs = _run(candidate, counterpart, feed, judge.expected(number, feed.validation))
             comparison += judge.compare(number, feed.validation, outputs, with_metric=True)
             ports = quantized_ports(candidate.model.entries[counterpart].graph)[0]
             order = _input_order(feed.entry, candidate.model.entries[counterpart])
-            found += findings.input_findings(
-                feed.interface, [ports[i] for i in np.argsort(order)], [], feed.validation
-            )
+            found += findings.input_findings(feed.interface, [ports[i] for i in np.argsort(order)], [], feed.validation)
     report = _report(original, candidate, comparison, sum(len(feed.validation) for _, feed in given))
     if settings.has_accuracy_budget:
         report.budget = Budget(goal_text(settings), is_met(comparison, settings), {})
@@ -112,9 +108,7 @@ def _report(original: Source, candidate: Source, comparison: Comparison, samples
 def _counterpart(entry: Signature, candidate: Source) -> int:
     keys = [other.key for other in candidate.model.entries]
     if entry.key not in keys and len(keys) > 1:
-        raise QuantizationError(
-            f"The quantized file has no signature {entry.key!r}. {suggest(entry.key, keys)}"
-        )
+        raise QuantizationError(f"The quantized file has no signature {entry.key!r}. {suggest(entry.key, keys)}")
     return keys.index(entry.key) if entry.key in keys else 0
 
 
@@ -125,7 +119,7 @@ def _fits(first: Tensor, second: Tensor) -> bool:
 def _mismatch(what: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> QuantizationError:
     shapes = [", ".join(str(list(tensor.shape)) for tensor in side) for side in (ours, theirs)]
     return QuantizationError(
-        f"These are not the same model: the float one has {what} of shape {shapes[0]}, and the quantized one {shapes[1]}."
+        f"These are not the same model: the float {what} have shape {shapes[0]}, and the quantized {shapes[1]}."
     )
 
 
@@ -135,9 +129,7 @@ def _input_order(ours: Signature, theirs: Signature) -> list[int]:
     by_name = sorted(names) == sorted(theirs.input_names)
     order = [names.index(name) for name in theirs.input_names] if by_name else list(range(len(names)))
     inputs = ours.graph.inputs, theirs.graph.inputs
-    if len(inputs[0]) != len(inputs[1]) or not all(
-        _fits(inputs[0][i], port) for i, port in zip(order, inputs[1])
-    ):
+    if len(inputs[0]) != len(inputs[1]) or not all(_fits(inputs[0][i], port) for i, port in zip(order, inputs[1])):
         raise _mismatch("inputs", *inputs)
     return order
 
@@ -153,9 +145,7 @@ def _run(candidate: Source, number: int, feed: Feed, expected: Outputs) -> Outpu
         return replace(sample, kept=tuple(sample.kept[position] for position in order))
 
     def run(samples: Sequence[Sample], feedback: dict[int, int]) -> Outputs:
-        runner = Runner(
-            candidate.content, candidate.model, number, replace(feed.interface, feedback=feedback)
-        )
+        runner = Runner(candidate.content, candidate.model, number, replace(feed.interface, feedback=feedback))
         return runner.run([reordered(sample) for sample in samples])
 
     if sorted(ours.output_names) == sorted(theirs.output_names):
@@ -171,13 +161,9 @@ def _run(candidate: Source, number: int, feed: Feed, expected: Outputs) -> Outpu
 def _likest(expected: list[np.ndarray], actual: list[np.ndarray]) -> list[int]:
     """The converter loses output names and may reverse their order, which leaves only their values to go by."""
 
-    def distance(pair: tuple[int, int]) -> float:
+    def distance(pair: tuple[int, ...]) -> float:
         want, got = expected[pair[0]], actual[pair[1]]
-        return (
-            energy(want.ravel() - 1.0 * got.ravel()) / (energy(want) + 1e-30)
-            if want.size == got.size
-            else np.inf
-        )
+        return energy(want.ravel() - 1.0 * got.ravel()) / (energy(want) + 1e-30) if want.size == got.size else np.inf
 
     matched: dict[int, int] = {}
     for ours, theirs in sorted(itertools.product(range(len(expected)), repeat=2), key=distance):

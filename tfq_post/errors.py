@@ -18,8 +18,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(name, names, n=5, cutoff=0.5)
     if near:
         return f"Did you mean {', '.join(map(repr, near))}?"
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"Known names: {', '.join(map(repr, names[:8]))}{more}."
+    return f"Known names: {listed(names, 8)}."
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """The first few distinct names, quoted."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(map(repr, distinct[:most])) + more
 
 
 def printable(text: str) -> str:

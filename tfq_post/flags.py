@@ -62,17 +62,11 @@ def build_parser(version: str) -> argparse.ArgumentParser:
         usage="%(prog)s MODEL --data X.npy -o OUT.tflite [options]",
     )
     quantize.add_argument("model", type=Path, help=_MODEL)
-    quantize.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="the .tflite to write"
-    )
+    quantize.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the .tflite to write")
     quantize.add_argument("--data", type=Path, nargs="+", action="extend", metavar="PATH", help=_DATA)
-    quantize.add_argument(
-        "--validation-data", type=Path, nargs="+", metavar="PATH", help="default: part of --data"
-    )
+    quantize.add_argument("--validation-data", type=Path, nargs="+", metavar="PATH", help="default: part of --data")
     quantize.add_argument("--c-source", type=Path, metavar="PATH", help="also write a C source and header")
-    quantize.add_argument(
-        "--save-statistics", type=Path, metavar="PATH", help="also write what calibration saw"
-    )
+    quantize.add_argument("--save-statistics", type=Path, metavar="PATH", help="also write what calibration saw")
     _add_quantization_flags(quantize)
 
     compare = commands.add_parser(
@@ -82,9 +76,7 @@ def build_parser(version: str) -> argparse.ArgumentParser:
     )
     compare.add_argument("model", type=Path, help=_MODEL)
     compare.add_argument("quantized", type=Path, help="a .tflite from this or any other tool")
-    compare.add_argument(
-        "--data", type=Path, nargs="+", action="extend", required=True, metavar="PATH", help=_DATA
-    )
+    compare.add_argument("--data", type=Path, nargs="+", action="extend", required=True, metavar="PATH", help=_DATA)
 
     for command in (quantize, compare):
         _add_shared_flags(command)
@@ -107,9 +99,7 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
     add("--estimator", choices=CHOICES["estimator"], help="choose ranges this way")
     add("--samples", type=int, metavar="N", help="the most to draw from --data; default: 256")
     add("--statistics", type=Path, metavar="PATH", help="saved statistics, in place of calibration")
-    add(
-        "--default-range", type=numbers, nargs="+", metavar="LOW,HIGH", help="for tensors with no other range"
-    )
+    add("--default-range", type=numbers, nargs="+", metavar="LOW,HIGH", help="for tensors with no other range")
     add("--concat", choices=CHOICES["concat"], help="whether a concatenation's inputs share one range")
     for flags, convert, form, text in (
         (("--ranges", "--range"), numbers, "NAME=LOW,HIGH", "pin an input, output, layer or tensor"),
@@ -130,43 +120,14 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation").add_argument
     add("--min-sqnr", type=float, metavar="DB", help="an accuracy budget; exit status 1 if it is missed")
     add("--max-drop", type=float, metavar="DROP", help="the same, in the metric's units: 0.01 is one point")
-    add(
-        "--metric",
-        choices=("accuracy", "mae", "mse"),
-        help="default: the model's, or one that suits the labels",
-    )
+    add("--metric", choices=("accuracy", "mae", "mse"), help="default: the model's, or one that suits the labels")
     add("--validation-samples", type=int, metavar="N", help="the most to validate on; default: 1000")
-    add(
-        "--sensitivity",
-        action=argparse.BooleanOptionalAction,
-        help="measure each layer; default: for --report",
-    )
-    add(
-        "--state",
-        type=_named(str),
-        nargs="+",
-        action="extend",
-        metavar="INPUT=OUTPUT",
-        help="feed state back",
-    )
-    add(
-        "--report",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="write a .html, .json or .txt",
-    )
+    add("--sensitivity", action=argparse.BooleanOptionalAction, help="measure each layer; default: for --report")
+    add("--state", type=_named(str), nargs="+", action="extend", metavar="INPUT=OUTPUT", help="feed state back")
+    add("--report", type=Path, action="append", default=[], metavar="PATH", help="write a .html, .json or .txt")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
     add = parser.add_argument_group("Keras files").add_argument
-    add(
-        "--import",
-        dest="modules",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="registers custom layers",
-    )
+    add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="registers custom layers")
     add("--safe-mode", action=argparse.BooleanOptionalAction, help="without it, Lambda layers' code may run")
 
 
@@ -185,9 +146,7 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
 
 def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Options)}
-    options = {
-        name: value for name, value in given.items() if value is not None and name != "validation_data"
-    }
+    options = {name: value for name, value in given.items() if value is not None and name != "validation_data"}
     if "default_range" in options:
         options["default_range"] = sum(options["default_range"], ())
     return options | {name: dict(options[name]) for name in _BY_NAME if name in options}

@@ -93,9 +93,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if name not in known:
             raise QuantizationError(f"There is no option {name!r}. {suggest(name, known)}")
         if value is not None:
-            checked[name] = (
-                _choice(name, value, CHOICES[name]) if name in CHOICES else _CHECKS[name](name, value)
-            )
+            checked[name] = _choice(name, value, CHOICES[name]) if name in CHOICES else _CHECKS[name](name, value)
     options = Options(**checked)
     _check_combination(options)
     return options
@@ -112,9 +110,7 @@ def _choice(name: str, value: Any, valid: tuple) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not any(
-        value is truth or (getattr(value, "ndim", 0) == 0 and value == truth) for truth in (True, False)
-    ):
+    if not any(value is truth or (getattr(value, "ndim", 0) == 0 and value == truth) for truth in (True, False)):
         raise _refuse(name, value, "True or False")
     return bool(value)
 
@@ -130,11 +126,7 @@ def _whole(least: int) -> Callable[[str, Any], int]:
 
 def _number(least: float) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Real)
-            or not least <= float(value) < math.inf
-        ):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
             raise _refuse(name, value, f"a finite number of at least {least:g}")
         return float(value)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfq_post.building import CandidateBuilder
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.calibration import calibrate, check_needs, estimate_ranges, gather, require_samples
-from tfq_post.job import open_job
+from tfq_post.flow.building import CandidateBuilder
+from tfq_post.flow.calibration import calibrate, check_needs, estimate_ranges, gather, require_samples
+from tfq_post.flow.job import open_job
+from tfq_post.flow.validation import validate, warn_loudly
 from tfq_post.options import parse_options
 from tfq_post.progress import showing
 from tfq_post.result import Result
-from tfq_post.validation import validate, warn_loudly
 
 
 def quantize(model: Any, data: Any = None, **options: Any) -> Result:
@@ -29,9 +29,7 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
         report = validate(job, calibration, outcome)
     warn_loudly(report)
     restructure = job.source.keras.restructure if job.source.keras else None
-    return Result(
-        outcome.candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure
-    )
+    return Result(outcome.candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure)
 
 
 def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:

@@ -29,9 +29,7 @@ class Result:
     _restructure: Callable[[list[np.ndarray]], Any] | None = None
 
     def __repr__(self) -> str:
-        return (
-            f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
-        )
+        return f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
 
     def save(self, path: PathLike) -> Path:
         """Write the .tflite file atomically, creating its folder."""
@@ -47,18 +45,9 @@ class Result:
         Gives an array for one output, and for several a list, or a dict if the Keras model does.
         """
         model = read_model(self.content)
-        keys = {
-            s.key: number
-            for s in model.signatures
-            for number, e in enumerate(model.entries)
-            if e.graph == s.graph
-        }
-        if (signature is None and len(model.entries) > 1) or (
-            signature is not None and signature not in keys
-        ):
-            raise QuantizationError(
-                f"predict needs one of the model's signatures. {suggest(str(signature), keys)}"
-            )
+        keys = {s.key: number for s in model.signatures for number, e in enumerate(model.entries) if e.graph == s.graph}
+        if (signature is None and len(model.entries) > 1) or (signature is not None and signature not in keys):
+            raise QuantizationError(f"predict needs one of the model's signatures. {suggest(str(signature), keys)}")
         number = 0 if signature is None else keys[signature]
         drawer = Drawer(interface := self._interfaces[number])
         samples = drawer.draw(x, None, "x")

@@ -17,9 +17,7 @@ def read_document(path: PathLike, kind: str, newest_version: int) -> dict[str, A
     except OSError as error:
         raise QuantizationError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise QuantizationError(
-            f"{str(path)!r} is not a {kind} file: not valid JSON ({brief(error)})."
-        ) from error
+        raise QuantizationError(f"{str(path)!r} is not a {kind} file: not valid JSON ({brief(error)}).") from error
     if not isinstance(document, dict) or document.get("format") != kind:
         raise QuantizationError(f"{str(path)!r} is not a {kind} file.")
     if document.get("version") not in range(1, newest_version + 1):

@@ -14,9 +14,7 @@ parser.add_argument("--out", type=Path, default=Path("out"), help="the folder to
 out = parser.parse_args().out
 
 digits = load_digits()
-x_train, x_val, y_train, y_val = train_test_split(
-    digits.images[..., None] / 16, digits.target, random_state=0
-)
+x_train, x_val, y_train, y_val = train_test_split(digits.images[..., None] / 16, digits.target, random_state=0)
 
 keras.utils.set_random_seed(0)
 model = keras.Sequential(

@@ -56,9 +56,7 @@ def main():
         every=1,
         report=arguments.out / "fashion_mnist.html",
     )
-    model.fit(
-        x_train[..., None], y_train, batch_size=128, epochs=arguments.epochs, verbose=2, callbacks=[callback]
-    )
+    model.fit(x_train[..., None], y_train, batch_size=128, epochs=arguments.epochs, verbose=2, callbacks=[callback])
 
 
 if __name__ == "__main__":

@@ -128,9 +128,7 @@ def _by_name(x: Mapping, names: list[str], required: list[str], first: int) -> l
     unknown = [key for key in x if key not in names]
     # Like `fit`, ignore spare features as long as every input is there.
     if missing:
-        stray = (
-            f" It has {unknown[0]!r}, which is no input. {suggest(str(unknown[0]), names)}" if unknown else ""
-        )
+        stray = f" It has {unknown[0]!r}, which is no input. {suggest(str(unknown[0]), names)}" if unknown else ""
         raise QuantizationError(f"Sample {first} is missing input {', '.join(map(repr, missing))}.{stray}")
     return [x.get(name) for name in names]
 

@@ -44,7 +44,7 @@ def bind(
     graph = model.graphs[0]
     own = {tensor for tensor in graph.tensors() if tensor.is_activation}
     seen: dict[Tensor, list[np.ndarray]] = defaultdict(list)
-    shapes = {}
+    shapes: dict[Tensor, tuple[int, ...]] = {}
 
     def observe(tensor: Tensor, value: np.ndarray) -> None:
         if value.size:
@@ -68,12 +68,8 @@ def bind(
         if size not in tables or not 0 < scale < np.inf:
             continue
         with np.errstate(over="ignore", invalid="ignore"):
-            distances = np.nan_to_num(
-                np.linalg.norm(tables[size] - output.fingerprint, axis=1) / scale, nan=np.inf
-            )
-        near = [
-            t for t, gap in zip(by_size[size], distances) if gap <= min(tolerance, 2 * distances.min() + 1e-7)
-        ]
+            distances = np.nan_to_num(np.linalg.norm(tables[size] - output.fingerprint, axis=1) / scale, nan=np.inf)
+        near = [t for t, gap in zip(by_size[size], distances) if gap <= min(tolerance, 2 * distances.min() + 1e-7)]
         taken = set(bound.values())
         # Of equal tensors, prefer one of the same shape, then one that is still free, then the earliest.
         if near:

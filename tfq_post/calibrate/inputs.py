@@ -53,9 +53,7 @@ class InputSpec:
                 if array.ndim == leading + len(tail) and _matches(found, tail):
                     if 0 in found:
                         break
-                    shape = (
-                        (1,) * (len(row) - len(found) + batched - missing) + found[batched:] + (1,) * missing
-                    )
+                    shape = (1,) * (len(row) - len(found) + batched - missing) + found[batched:] + (1,) * missing
                     return Rows(array.reshape(-1, *shape), array.shape[:leading])
         raise self._wrong_shape(array.shape, first)
 
@@ -76,9 +74,7 @@ class InputSpec:
         if not float(low) <= float(rows.min()) <= float(rows.max()) <= float(high):
             if not np.isfinite(rows).all():
                 raise self._bad_value(rows, ~np.isfinite(rows), first, "finite numbers, with no NaN or inf")
-            raise self._bad_value(
-                rows, (rows < low) | (rows > high), first, f"values that fit in {self.dtype}"
-            )
+            raise self._bad_value(rows, (rows < low) | (rows > high), first, f"values that fit in {self.dtype}")
         if kind in "iub" and rows.dtype.kind == "f" and (fractional := rows != np.rint(rows)).any():
             raise self._bad_value(rows, fractional, first, f"whole numbers ({self.dtype}), such as token ids")
 

@@ -42,9 +42,7 @@ class _Stack:
 class _Tally:
     """One thread's running statistics."""
 
-    def __init__(
-        self, samples: Sequence[Sample], snapshots: Snapshots | None, layers: Mapping[Tensor, str]
-    ) -> None:
+    def __init__(self, samples: Sequence[Sample], snapshots: Snapshots | None, layers: Mapping[Tensor, str]) -> None:
         self.samples, self.snapshots, self.layers = samples, snapshots, layers
         self.index = 0
         self.stacks: dict[Tensor, _Stack] = {}
@@ -89,9 +87,7 @@ class _Tally:
                 "Check that the weights are finite and that the data is preprocessed as in training."
             )
         size, notes = flat.shape[1], self.pending[tensor]
-        notes.append(
-            (low, high, flat.take(_picks(size), 1).ravel() if size > _VALUES_PER_SAMPLE else flat.flatten())
-        )
+        notes.append((low, high, flat.take(_picks(size), 1).ravel() if size > _VALUES_PER_SAMPLE else flat.flatten()))
         if len(notes) * len(values) >= _PENDING_RUNS:
             self._settle(tensor)
 
@@ -103,10 +99,7 @@ class _Tally:
 
 
 def measure(
-    model: Model,
-    fingerprint: str,
-    samples: Mapping[Graph, Sequence[Sample]],
-    snapshots: Mapping[Graph, Snapshots],
+    model: Model, fingerprint: str, samples: Mapping[Graph, Sequence[Sample]], snapshots: Mapping[Graph, Snapshots]
 ) -> Statistics:
     program = Program(model, lambda tensor: tensor.is_activation)
     layers = {tensor: op.layer for tensor, op in model.producers().items()}
@@ -120,11 +113,7 @@ def measure(
 
 
 def _measure_entry(
-    program: Program,
-    graph: Graph,
-    samples: Sequence[Sample],
-    snapshots: Snapshots | None,
-    layers: Mapping[Tensor, str],
+    program: Program, graph: Graph, samples: Sequence[Sample], snapshots: Snapshots | None, layers: Mapping[Tensor, str]
 ) -> list[dict[str, TensorStatistics]]:
     sequences = sequences_of(samples)
     firsts = np.cumsum([0, *map(len, sequences)]).tolist()

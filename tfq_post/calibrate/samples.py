@@ -11,14 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfq_post.calibrate.batches import (
-    arrange,
-    arrange_labels,
-    batches_of,
-    is_indexed,
-    is_one_batch,
-    split_labels,
-)
+from tfq_post.calibrate.batches import arrange, arrange_labels, batches_of, is_indexed, is_one_batch, split_labels
 from tfq_post.calibrate.inputs import InputSpec
 from tfq_post.calibrate.spool import Kept, Spool, fetch
 from tfq_post.errors import QuantizationError
@@ -53,10 +46,7 @@ class Sample:
     def filled(self, ports: Sequence[Tensor]) -> list[np.ndarray]:
         """The inputs in the ports' own types, with zeros for state."""
         pairs = zip(self.inputs, ports)
-        return [
-            np.zeros(port.shape, port.dtype) if value is None else encode(value, port)
-            for value, port in pairs
-        ]
+        return [np.zeros(port.shape, port.dtype) if value is None else encode(value, port) for value, port in pairs]
 
 
 @dataclass(frozen=True)
@@ -78,9 +68,7 @@ class Interface:
         ]
         graphs = [entry.graph, *called_graphs(entry.graph.ops)]
         has_memory = any(op.kind == "READ_VARIABLE" for graph in graphs for op in graph.ops)
-        positions = {
-            position: feedback[tensor] for position, tensor in enumerate(ports) if tensor in feedback
-        }
+        positions = {position: feedback[tensor] for position, tensor in enumerate(ports) if tensor in feedback}
         return Interface(inputs, entry.output_names, positions, has_memory)
 
     @property
@@ -174,15 +162,11 @@ class Drawer:
         if all(value is None for value in values):
             raise QuantizationError(f"Sample {first} is None; expected an array for input {specs[0].name!r}.")
         streaming = self.interface.is_streaming
-        seen = [
-            None if v is None and s.is_state else s.rows(v, first, streaming) for s, v in zip(specs, values)
-        ]
+        seen = [None if v is None and s.is_state else s.rows(v, first, streaming) for s, v in zip(specs, values)]
         counts = {spec.name: len(part.values) / spec.batch for spec, part in zip(specs, seen) if part}
         if len(set(counts.values())) > 1:
             listed = ", ".join(f"{name!r} has {count:g}" for name, count in counts.items())
-            raise QuantizationError(
-                f"The inputs have different numbers of samples from sample {first}: {listed}."
-            )
+            raise QuantizationError(f"The inputs have different numbers of samples from sample {first}: {listed}.")
         for spec, part in zip(specs, seen):
             if part and part.values.size <= _CHECKED_WHOLE:
                 spec.check(part.values, first)
@@ -192,9 +176,7 @@ class Drawer:
         self.row_count += row_count
         labels = [] if y is None else arrange_labels(y, self.interface.output_names)
         labels = [None if part is None else self._label_rows(part, row_count, first) for part in labels]
-        return _Batch(
-            rows, labels, math.ceil(max(counts.values())), self.lead[1] if len(self.lead) == 2 else 0
-        )
+        return _Batch(rows, labels, math.ceil(max(counts.values())), self.lead[1] if len(self.lead) == 2 else 0)
 
     def _label_rows(self, labels: np.ndarray, row_count: int, first: int) -> np.ndarray:
         if not self.lead and (row_count == 1) and labels.shape[:1] != (1,):
@@ -229,8 +211,7 @@ class Drawer:
 
         pairs = zip(batch.rows, self.interface.inputs)
         arrays = [
-            None if rows is None else spec.sample(taken(rows, spec.batch), number, self.borrows)
-            for rows, spec in pairs
+            None if rows is None else spec.sample(taken(rows, spec.batch), number, self.borrows) for rows, spec in pairs
         ]
         size = self._leading(batch.rows)[1].batch
         labels = tuple(None if part is None else np.array(taken(part, size)) for part in batch.labels)
@@ -265,9 +246,7 @@ def sequences_of(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 def restarted(samples: Sequence[Sample]) -> list[Sample]:
     """Samples cut out of a sequence, as a sequence of their own."""
-    return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(
-        samples[1:]
-    )
+    return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(samples[1:])
 
 
 def made_up_samples(interface: Interface, count: int) -> list[Sample]:

@@ -31,9 +31,7 @@ class Snapshot:
     rescaling: tuple[np.ndarray, np.ndarray] | None = None  # factor and shift, applied as rows are read
 
     def rescaled(self, factor: np.ndarray, shift: np.ndarray) -> Snapshot:
-        return Snapshot(
-            self.recorded, (self.lows - shift) * factor, (self.highs - shift) * factor, (factor, shift)
-        )
+        return Snapshot(self.recorded, (self.lows - shift) * factor, (self.highs - shift) * factor, (factor, shift))
 
     def positions(self, row_count: int) -> np.ndarray:
         """[samples, rows kept]: where the rows come from, in a tensor that has this many."""
@@ -81,17 +79,12 @@ class Snapshots(dict[Tensor, Snapshot]):
         for op in graph.ops:
             if (slots := weighted_slots(op)) and op.output in wanted:
                 wanted[op.output] = max(wanted[op.output], rows_to_fit(op, slots))
-        kept = {
-            t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1])
-            for t, rows in wanted.items()
-        }
+        kept = {t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1]) for t, rows in wanted.items()}
         total = sample_count * sum(rows * tensor.shape[-1] for tensor, rows in kept.items())
         kept = {tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()}
         # One block gets huge pages from the system, which are much quicker to touch for the first time.
         sizes = [sample_count * (rows + 2) * tensor.shape[-1] for tensor, rows in kept.items()]
-        for tensor, block in zip(
-            kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))
-        ):
+        for tensor, block in zip(kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))):
             rows = block.reshape(-1, tensor.shape[-1])
             lows, highs, recorded = np.split(rows, [sample_count, 2 * sample_count])
             self[tensor] = Snapshot(recorded.reshape(sample_count, -1, tensor.shape[-1]), lows, highs)
@@ -111,8 +104,7 @@ class Snapshots(dict[Tensor, Snapshot]):
         # NumPy reduces long rows far quicker than short ones, so several go side by side first.
         wide = values.reshape(count, -1, channels * _side_by_side(rows, channels))
         lows, highs = (
-            each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1)
-            for each in (np.minimum, np.maximum)
+            each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1) for each in (np.minimum, np.maximum)
         )
         snapshot.lows[indices], snapshot.highs[indices] = lows, highs
         return lows.min(), highs.max()

@@ -51,9 +51,7 @@ def find_wild(samples: Sequence[Sample]) -> list[WildSample]:
         for count in range(max(len(samples) // 40, 1), 0, -1):
             ordinary = column[order[count]]
             if column[order[count - 1]] > _WILD_GAP * ordinary > 0:
-                wild |= {
-                    i: WildSample(samples[i].number, position, column[i] / ordinary) for i in order[:count]
-                }
+                wild |= {i: WildSample(samples[i].number, position, column[i] / ordinary) for i in order[:count]}
                 break
     return sorted(wild.values())
 

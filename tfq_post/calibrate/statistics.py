@@ -29,9 +29,7 @@ class TensorStatistics:
     histogram: Histogram
 
     def __add__(self, other: TensorStatistics) -> TensorStatistics:
-        return TensorStatistics(
-            self.name, Range.union([self.range, other.range]), self.histogram + other.histogram
-        )
+        return TensorStatistics(self.name, Range.union([self.range, other.range]), self.histogram + other.histogram)
 
 
 @dataclass(frozen=True)
@@ -79,20 +77,13 @@ class Statistics:
             tensors = {key: _parsed(stored) for key, stored in document["tensors"].items()}
             return Statistics(str(document["model"]), int(document["samples"]), tensors)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise QuantizationError(
-                f"The statistics in {str(path)!r} are damaged ({brief(error)})."
-            ) from error
+            raise QuantizationError(f"The statistics in {str(path)!r} are damaged ({brief(error)}).") from error
 
 
 def _parsed(stored: dict) -> TensorStatistics:
     bins, counts = (np.array(stored[part], np.int64) for part in ("bins", "counts"))
     extent = Range(float(stored["min"]), float(stored["max"]))
-    if (
-        bins.ndim != 1
-        or bins.shape != counts.shape
-        or (bins // BIN_COUNT).any()
-        or not extent.low <= extent.high
-    ):
+    if bins.ndim != 1 or bins.shape != counts.shape or (bins // BIN_COUNT).any() or not extent.low <= extent.high:
         raise ValueError(f"the entry for {stored['name']!r} is inconsistent")
     return TensorStatistics(str(stored["name"]), extent, Histogram(bins, counts))
 

@@ -76,9 +76,7 @@ def _parts(key: str) -> tuple[str, str]:
     return "_".join(word for word in words if word != split), split
 
 
-def _recognised(
-    path: Path, found: list[str], specs: Sequence[InputSpec], role: str
-) -> tuple[list[str], str | None]:
+def _recognised(path: Path, found: list[str], specs: Sequence[InputSpec], role: str) -> tuple[list[str], str | None]:
     def called(stems: Sequence[str], split: str) -> list[str]:
         return [key for key in found if _parts(key)[0] in stems and _parts(key)[1] == split]
 

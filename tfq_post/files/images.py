@@ -47,9 +47,7 @@ class Images:
         height, width = self.size
         size = (width if width > 0 else image.width, height if height > 0 else image.height)
         bilinear = Image.Resampling.BILINEAR
-        pixels = np.asarray(
-            ImageOps.fit(image, size, bilinear) if self.crop else image.resize(size, bilinear)
-        )
+        pixels = np.asarray(ImageOps.fit(image, size, bilinear) if self.crop else image.resize(size, bilinear))
         if self.channel_axis is None:
             return pixels
         return np.moveaxis(np.atleast_3d(pixels), -1, self.channel_axis)
@@ -72,17 +70,13 @@ def read_images(folder: Path, spec: InputSpec | None, options: FileOptions, alon
             contents.notes.append(f"{folder}: no labels, because some images are outside the subfolders.")
         elif len(set(classes)) > 1:
             # Keras gives a number to an empty class folder too.
-            folders = sorted(
-                entry.name for entry in folder.iterdir() if entry.is_dir() and _shown(entry.name)
-            )
+            folders = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and _shown(entry.name))
             numbers = numbered_classes(np.array(classes + folders), contents.notes)[: len(names)]
             # A model with a fixed batch reads from the start, and would see only the first classes.
             mixed = alone and spec is not None and spec.batch > 1
             order = np.random.default_rng(0).permutation(len(names)) if mixed else np.arange(len(names))
             names, contents.labels = [names[place] for place in order], numbers[order]
-    contents.inputs.append(
-        Images([os.path.join(folder, n) for n in names], *_layout(spec, options), options.crop)
-    )
+    contents.inputs.append(Images([os.path.join(folder, n) for n in names], *_layout(spec, options), options.crop))
     return contents
 
 

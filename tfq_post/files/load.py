@@ -56,20 +56,14 @@ def load_data(
 
 
 def _assembled(
-    sources: list[Any],
-    labels: np.ndarray | None,
-    specs: list[InputSpec],
-    options: FileOptions,
-    notes: list[str],
+    sources: list[Any], labels: np.ndarray | None, specs: list[InputSpec], options: FileOptions, notes: list[str]
 ) -> Any:
     has_images = not all(isinstance(source, np.ndarray) for source in sources)
     dtypes = [spec.dtype for spec in specs] or [_assumed_dtype(source, len(sources)) for source in sources]
     floats = [place for place, dtype in enumerate(dtypes) if dtype.startswith("float")]
     if set(options.mean) == {0} and set(options.scale) == {1}:
         if has_images and floats:
-            notes.append(
-                "Pixels go in as 0 to 255. If the model was trained otherwise, use --mean and --scale."
-            )
+            notes.append("Pixels go in as 0 to 255. If the model was trained otherwise, use --mean and --scale.")
         floats = []
     elif not floats:
         notes.append("--mean and --scale are not applied, because the model has no float input.")
@@ -143,9 +137,7 @@ def _check_lengths(paths: Sequence[Path], sources: list[Any], labels: np.ndarray
     everything = sources if labels is None else [*sources, labels]
     counts = [len(part) if getattr(part, "ndim", 1) else 0 for part in everything]
     if not counts[0]:
-        raise QuantizationError(
-            f"{paths[0]} has no samples. Save an array with the samples on its first axis."
-        )
+        raise QuantizationError(f"{paths[0]} has no samples. Save an array with the samples on its first axis.")
     if len(set(counts)) > 1:
         what = "inputs" if labels is None else "inputs and labels"
         raise QuantizationError(

@@ -77,9 +77,7 @@ def read_sheet(path: Path, decimal: str | None, notes: list[str]) -> Sheet:
         raise QuantizationError(f"{path} is not valid CSV ({error}). Look for an unclosed quote.") from error
     counts = [sum(map(is_number, cells)) for _, cells in rows[:200]]
     if not any(counts):
-        raise QuantizationError(
-            f"{path} has no rows of numbers. Give a CSV file with one sample in each row."
-        )
+        raise QuantizationError(f"{path} has no rows of numbers. Give a CSV file with one sample in each row.")
     usual = median_high(filter(None, counts))
     start = next(place for place, count in enumerate(counts) if count > usual / 2)
     start += _is_numeric_header(rows[start : start + 2])
@@ -132,9 +130,7 @@ def _is_numeric_header(rows: list[_Row]) -> bool:
     if len(rows) < 2:
         return False
     (_, first), (_, second) = rows
-    if any(
-        a.lower() in LABEL_NAMES and a != b and (len(a) > 1 or is_number(b)) for a, b in zip(first, second)
-    ):
+    if any(a.lower() in LABEL_NAMES and a != b and (len(a) > 1 or is_number(b)) for a, b in zip(first, second)):
         return True
     numbers = list(filter(is_number, first))
     counts_up = numbers == [str(place) for place in range(len(numbers))]

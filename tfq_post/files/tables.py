@@ -75,9 +75,7 @@ def _contents(
     if numeric:
         labels = values[:, -1] if (values[:, -1] % 1).any() else values[:, -1].astype(np.int64)
     parts = np.split(values, np.cumsum([len(group) for group in groups]), axis=1)[:-1]
-    return Contents(
-        [_shaped(sheet.path, part, spec) for part, spec in zip(parts, specs)] or parts, labels, notes
-    )
+    return Contents([_shaped(sheet.path, part, spec) for part, spec in zip(parts, specs)] or parts, labels, notes)
 
 
 def _find_column(sheet: Sheet, wanted: str) -> int:

@@ -280,9 +280,7 @@ class Model:
                 op.intermediates = [tensors[tensor] for tensor in op.intermediates]
                 op.subgraphs = {role: graphs[called] for role, called in op.subgraphs.items()}
         signatures = [replace(signature, graph=graphs[signature.graph]) for signature in self.signatures]
-        return replace(
-            self, graphs=list(graphs.values()), signatures=signatures, metadata=dict(self.metadata)
-        )
+        return replace(self, graphs=list(graphs.values()), signatures=signatures, metadata=dict(self.metadata))
 
 
 def _shallow(node: Any) -> Any:

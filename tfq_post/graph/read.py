@@ -116,9 +116,7 @@ class _Reader:
 
     def tensor(self, raw: Any, key: str, siblings: list) -> Tensor:
         if raw.type not in TYPE_NAMES or raw.externalBuffer:
-            what = (
-                "keeps its values in another file" if raw.externalBuffer else f"has unknown type {raw.type}"
-            )
+            what = "keeps its values in another file" if raw.externalBuffer else f"has unknown type {raw.type}"
             raise QuantizationError(f"Tensor {_text(raw.name)!r} {what}. Export the model again as one file.")
         tensor = Tensor(
             _text(raw.name),
@@ -160,9 +158,7 @@ class _Reader:
         # Old files fill only the deprecated field; new ones cap it at 127.
         number = max(code.builtinCode, code.deprecatedBuiltinCode)
         if number not in OP_NAMES:
-            raise QuantizationError(
-                f"The file uses op code {number}, which is unknown. Upgrade ai-edge-litert."
-            )
+            raise QuantizationError(f"The file uses op code {number}, which is unknown. Upgrade ai-edge-litert.")
         options = raw.builtinOptions or raw.builtinOptions2
         custom = b"" if raw.customOptions is None else raw.customOptions.tobytes()
         if raw.largeCustomOptionsOffset > 1:
@@ -207,9 +203,7 @@ def _decode(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
         raise GraphError(f"{tensor} has {stored.size} bytes of the {needed} that it needs")
     if not packed:
         return stored[:needed].view(tensor.dtype).reshape(tensor.shape)
-    high_nibbles = np.stack([stored << 4, stored], axis=1).view(
-        np.int8 if tensor.dtype == "int4" else np.uint8
-    )
+    high_nibbles = np.stack([stored << 4, stored], axis=1).view(np.int8 if tensor.dtype == "int4" else np.uint8)
     return (high_nibbles >> 4).ravel()[: tensor.size].reshape(tensor.shape)
 
 

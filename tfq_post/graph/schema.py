@@ -30,6 +30,7 @@ CLAMPS = {
     "RELU6": Range(0.0, 6.0),
     "RELU_N1_TO_1": Range(-1.0, 1.0),
 }
+RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 SAME, VALID = fb.Padding.SAME, fb.Padding.VALID
 
 # Offsets in a flatbuffer are signed 32-bit numbers.
@@ -39,3 +40,8 @@ LARGEST_FILE = 2**31 - 1
 def make_options(table: str, **fields: Any) -> Any:
     """An options object: `make_options("Add", fusedActivationFunction=1)`."""
     return getattr(fb, f"{table}OptionsT")(**fields)
+
+
+def kinds(names: str) -> frozenset[str]:
+    """A set of op names, from text."""
+    return frozenset(names.split())

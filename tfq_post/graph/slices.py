@@ -42,7 +42,5 @@ def without_ops(model: Model, dropped: Collection[Op]) -> Model:
         read = [t for op in graph.ops if op in dropped for t in op.operands if not t.is_constant]
         outputs = [tensor for tensor in dict.fromkeys(graph.outputs + read) if tensor not in lost]
         graphs[graph] = replace(graph, outputs=outputs, ops=[op for op in graph.ops if op not in dropped])
-    signatures = [
-        replace(signature, graph=graphs[signature.graph], outputs={}) for signature in model.signatures
-    ]
+    signatures = [replace(signature, graph=graphs[signature.graph], outputs={}) for signature in model.signatures]
     return Model(list(graphs.values()), signatures)

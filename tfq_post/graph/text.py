@@ -12,14 +12,10 @@ def model_text(model: Model) -> str:
         lines += [f"  input %{numbers[t]} {_described(t)}  # {t.name}" for t in graph.inputs]
         for op in graph.ops:
             made = ", ".join(f"%{numbers[tensor]} {_described(tensor)}" for tensor in op.outputs)
-            read = (
-                "-" if t is None else _described(t) if t.is_constant else f"%{numbers[t]}" for t in op.inputs
-            )
+            read = ("-" if t is None else _described(t) if t.is_constant else f"%{numbers[t]}" for t in op.inputs)
             fused = "" if op.activation == "NONE" else f" {op.activation}"
             calls = "".join(f" graph {model.graphs.index(called)}" for called in op.subgraphs.values())
-            lines.append(
-                f"  {made} = {op.label} v{op.version}({', '.join(read)}){fused}{calls}  # {op.layer}"
-            )
+            lines.append(f"  {made} = {op.label} v{op.version}({', '.join(read)}){fused}{calls}  # {op.layer}")
         lines += [f"  output %{numbers[tensor]}  # {tensor.name}" for tensor in graph.outputs]
     return "\n".join(lines)
 

@@ -21,12 +21,7 @@ def _verify_order(graph: Graph) -> None:
     for op in graph.ops:
         for tensor in op.operands:
             # Compilers for accelerators hand their custom ops scratch memory that nothing makes.
-            if (
-                op.kind != "CUSTOM"
-                and tensor not in ready
-                and not tensor.is_constant
-                and not tensor.is_variable
-            ):
+            if op.kind != "CUSTOM" and tensor not in ready and not tensor.is_constant and not tensor.is_variable:
                 raise GraphError(f"{op} reads {tensor} before anything makes it")
         for tensor in op.outputs:
             if tensor in ready or tensor.is_constant:

@@ -161,14 +161,10 @@ class _Writer:
             Shape=self.vector(tensor.shape),
             Buffer=self.buffer(stored_bytes(tensor)) if tensor.is_constant else 0,
             Name=self.text(tensor.name),
-            Quantization=self.quantization(tensor.params, self.tensor_numbers[tensor])
-            if tensor.params
-            else 0,
+            Quantization=self.quantization(tensor.params, self.tensor_numbers[tensor]) if tensor.params else 0,
             Sparsity=tensor.sparsity.Pack(self.builder) if tensor.sparsity else 0,
             ShapeSignature=self.vector(tensor.signature) if tensor.signature and tensor.is_dynamic else 0,
-            VariantTensors=self.tables([v.Pack(self.builder) for v in tensor.variants])
-            if tensor.variants
-            else 0,
+            VariantTensors=self.tables([v.Pack(self.builder) for v in tensor.variants]) if tensor.variants else 0,
             Type=TYPE_CODES[tensor.dtype],
             IsVariable=tensor.is_variable,
             HasRank=tensor.has_rank,
@@ -196,9 +192,7 @@ class _Writer:
             OpcodeIndex=self.codes.setdefault((op.kind, op.custom_code, op.version), len(self.codes)),
             Inputs=self.numbers(op.inputs),
             Outputs=self.numbers(op.outputs),
-            CustomOptions=self.vector(np.frombuffer(op.custom_options, "uint8"), "uint8")
-            if op.custom_options
-            else 0,
+            CustomOptions=self.vector(np.frombuffer(op.custom_options, "uint8"), "uint8") if op.custom_options else 0,
             MutatingVariableInputs=self.vector(op.mutating_inputs, "bool") if op.mutating_inputs else 0,
             Intermediates=self.numbers(op.intermediates) if op.intermediates else 0,
             **self.options(op),
@@ -211,9 +205,7 @@ class _Writer:
         for role, called in op.subgraphs.items():
             field, _, position = role.partition(":")
             number = self.graph_numbers[called]
-            setattr(
-                options, field, [*getattr(options, field)[: int(position)], number] if position else number
-            )
+            setattr(options, field, [*getattr(options, field)[: int(position)], number] if position else number)
         name = type(options).__name__.removesuffix("T")
         union = "BuiltinOptions" if hasattr(fb.BuiltinOptions, name) else "BuiltinOptions2"
         return {union: options.Pack(self.builder), f"{union}Type": getattr(getattr(fb, union), name)}

@@ -50,22 +50,21 @@ class LayerWatcher:
 
     def _pruned(self, fetch: Callable[[list[tf.Tensor]], list[tf.Tensor]]) -> Callable:
         with quietly():
-            return tf.function(
-                lambda *inputs: fetch(self._function(*inputs)), autograph=False
-            ).get_concrete_function(*self.wrapped.specs)
+            return tf.function(lambda *inputs: fetch(self._function(*inputs)), autograph=False).get_concrete_function(
+                *self.wrapped.specs
+            )
 
     def probe(self, probes: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
         """Fill in each layer output's shape and fingerprint, and return the model's own outputs."""
-        results, prints = [], [[np.zeros(0)] for _ in self.outputs]
+        results: list[list[np.ndarray]] = []
+        prints = [[np.zeros(0)] for _ in self.outputs]
         for probe in reversed(probes):
             values = [tensor.numpy() for tensor in _run(self._function, probe)]
             results.insert(0, values[: self._result_count])
             for output, parts, value in zip(self.outputs, prints, values[self._result_count :]):
                 output.shape = value.shape
                 picked = (
-                    value.reshape(-1)[fingerprint_positions(value.size)]
-                    if value.size
-                    else np.zeros(FINGERPRINT_SIZE)
+                    value.reshape(-1)[fingerprint_positions(value.size)] if value.size else np.zeros(FINGERPRINT_SIZE)
                 )
                 parts.insert(0, picked)
         for output, parts in zip(self.outputs, prints):
@@ -77,9 +76,7 @@ class LayerWatcher:
 
         def reduce(values: list[tf.Tensor]) -> list[tf.Tensor]:
             chosen = [values[self._result_count + number] for number in numbers]
-            return [
-                tf.stack([[extreme(value) for value in chosen] for extreme in (tf.reduce_min, tf.reduce_max)])
-            ]
+            return [tf.stack([[extreme(value) for value in chosen] for extreme in (tf.reduce_min, tf.reduce_max)])]
 
         function = self._pruned(reduce)
         return lambda inputs: _run(function, inputs)[0].numpy()
@@ -91,9 +88,7 @@ def _run(function: Any, inputs: Sequence[np.ndarray]) -> list[tf.Tensor]:
         return function(*(tf.constant(value, spec.dtype) for value, spec in zip(inputs, specs)))
     except tf.errors.OpError as error:
         cause = error.message.strip().splitlines()[-2:]
-        raise QuantizationError(
-            f"The Keras model fails on the data: {brief(Exception(' '.join(cause)))}"
-        ) from error
+        raise QuantizationError(f"The Keras model fails on the data: {brief(Exception(' '.join(cause)))}") from error
 
 
 def _sources(tensor: tf.Tensor, numbers: dict[str, int]) -> tuple[int, ...]:
@@ -108,19 +103,14 @@ def _sources(tensor: tf.Tensor, numbers: dict[str, int]) -> tuple[int, ...]:
     return tuple(sorted(found))
 
 
-def named_layers(
-    container: keras.Layer, path: tuple[str, ...] = ()
-) -> Iterator[tuple[keras.Layer, tuple[str, ...]]]:
+def named_layers(container: keras.Layer, path: tuple[str, ...] = ()) -> Iterator[tuple[keras.Layer, tuple[str, ...]]]:
     """Each layer with the names that it answers to. The inside of a built-in layer counts as that layer."""
     for layer in container._flatten_layers(include_self=False, recursive=False):
         own = (*path, layer.name)
         # The inner layers of a custom one often have the same names in each instance.
         nested = bool(path) and not isinstance(container, keras.Model)
         first = ("/".join(own), layer.name) if nested else (layer.name, "/".join(own))
-        yield (
-            layer,
-            tuple(dict.fromkeys([*first, *("/".join(own[:end]) for end in range(1, len(own))), *path])),
-        )
+        yield (layer, tuple(dict.fromkeys([*first, *("/".join(own[:end]) for end in range(1, len(own))), *path])))
         is_built_in = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
         if not is_built_in and not isinstance(layer, keras.layers.RNN):
             yield from named_layers(layer, own)

@@ -138,12 +138,8 @@ class QuantizeCallback(keras.callbacks.Callback):
 
 
 def _is_chief(model: keras.Model) -> bool:
-    strategy = getattr(model, "distribute_strategy", None)
-    return bool(strategy.extended.should_checkpoint) if _spans_workers(strategy) else True
-
-
-def _spans_workers(strategy: Any) -> bool:
-    return strategy is not None and strategy.extended._in_multi_worker_mode()
+    cluster = getattr(getattr(model, "distribute_strategy", None), "extended", None)
+    return cluster is None or not cluster._in_multi_worker_mode() or bool(cluster.should_checkpoint)
 
 
 def _announce(message: str) -> None:

@@ -41,13 +41,9 @@ def export(model: Any, data: Any, options: Options) -> tuple[Model, KerasModel |
     with quietly():
         if isinstance(model, Path) and model.is_dir():
             return _export_saved_model(model, options), None
-        wrapped = KerasModel(
-            load_keras_file(model, options) if isinstance(model, Path) else model, data, options
-        )
+        wrapped = KerasModel(load_keras_file(model, options) if isinstance(model, Path) else model, data, options)
         if 4 * sum(math.prod(weight.shape) for weight in wrapped.model.weights) > LARGEST_FILE:
-            raise QuantizationError(
-                "The model's weights exceed 2 GB, the most that a flatbuffer holds. Split it."
-            )
+            raise QuantizationError("The model's weights exceed 2 GB, the most that a flatbuffer holds. Split it.")
         return _export_keras(wrapped, data, options), wrapped
 
 
@@ -78,9 +74,7 @@ def _convert_function(function: Any, options: Options) -> Model:
 
 
 def _assigns_variables(function: Any) -> bool:
-    return any(
-        op.type.startswith("Assign") and "Variable" in op.type for op in function.graph.get_operations()
-    )
+    return any(op.type.startswith("Assign") and "Variable" in op.type for op in function.graph.get_operations())
 
 
 def _convert(converter: Any, options: Options) -> Model:
@@ -101,9 +95,7 @@ def _convert(converter: Any, options: Options) -> Model:
 def _with_signature(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
     graph = model.graphs[0]
     if (len(graph.inputs), len(graph.outputs)) != (len(inputs), len(outputs)):
-        raise QuantizationError(
-            "The converter changed the number of inputs or outputs. Remove any that are unused."
-        )
+        raise QuantizationError("The converter changed the number of inputs or outputs. Remove any that are unused.")
     for tensor, name in zip(graph.outputs + graph.inputs, [*outputs, *inputs]):
         tensor.name = name
     positions = ({name: position for position, name in enumerate(names)} for names in (inputs, outputs))
@@ -124,9 +116,7 @@ def _export_saved_model(path: Path, options: Options) -> Model:
     batch = None if options.dynamic_batch else 1
     specs = [
         tf.TensorSpec(
-            [spec.shape[0] or batch, *spec.shape[1:]] if spec.shape.rank else spec.shape,
-            spec.dtype,
-            f"input_{i}",
+            [spec.shape[0] or batch, *spec.shape[1:]] if spec.shape.rank else spec.shape, spec.dtype, f"input_{i}"
         )
         for i, spec in enumerate(declared.values())
     ]

@@ -76,7 +76,5 @@ def load_saved_model(path: Path) -> Any:
             f"Cannot load the SavedModel {str(path)!r}: {brief(error)}. Export it again."
         ) from error
     if not loaded.signatures:
-        raise QuantizationError(
-            f"The SavedModel {str(path)!r} has no signature. Export it with model.export(path)."
-        )
+        raise QuantizationError(f"The SavedModel {str(path)!r} has no signature. Export it with model.export(path).")
     return loaded

@@ -52,9 +52,7 @@ class KerasModel:
             self._take_shapes_from(data)
         elif not self.symbolic:
             pairs = zip(before, self.whole_numbers)
-            self.specs = [
-                tf.TensorSpec(spec.shape, "int32" if whole else spec.dtype) for spec, whole in pairs
-            ]
+            self.specs = [tf.TensorSpec(spec.shape, "int32" if whole else spec.dtype) for spec, whole in pairs]
         return self.specs != before
 
     def _take_shapes_from(self, data: Any) -> None:
@@ -73,21 +71,15 @@ class KerasModel:
             self._fit_first_batch(first, data, known)
         if not self.symbolic:
             count = len(self.specs)
-            self.input_names = _names(
-                self.structure, [f"input_{i}" if count > 1 else "input" for i in range(count)]
-            )
+            self.input_names = _names(self.structure, [f"input_{i}" if count > 1 else "input" for i in range(count)])
 
     def _fit_first_batch(self, first: Any, data: Any, known: Any) -> None:
         several = isinstance(known, list | tuple) and known and isinstance(known[0], list | tuple)
         count = len(self.specs) if self.symbolic else len(known) if several else 1
-        is_inputs = (
-            isinstance(data, list) and all(map(is_array, data)) and (count > 1 or (not known and len(data) < 8))
-        )
+        is_inputs = isinstance(data, list) and all(map(is_array, data)) and (count > 1 or (not known and len(data) < 8))
         x = split_labels(data if is_inputs else first, count)[0]
         x = x[0] if isinstance(x, list) and len(x) == 1 and not several else x
-        arrays = (
-            [np.asarray(value) for value in keras.tree.flatten(x)] if not is_array(x) else [np.asarray(x)]
-        )
+        arrays = [np.asarray(value) for value in keras.tree.flatten(x)] if not is_array(x) else [np.asarray(x)]
         if self.symbolic:
             ranks = [len(spec.shape) for spec in self.specs]
         else:
@@ -164,7 +156,4 @@ def _names(structure: Any, defaults: list[str]) -> list[str]:
     """Dict keys where there are any, made unique."""
     if isinstance(structure, Mapping):
         defaults = ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
-    return [
-        f"{name}_{defaults[:i].count(name)}" if name in defaults[:i] else name
-        for i, name in enumerate(defaults)
-    ]
+    return [f"{name}_{defaults[:i].count(name)}" if name in defaults[:i] else name for i, name in enumerate(defaults)]

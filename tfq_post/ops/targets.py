@@ -13,7 +13,8 @@ from tfq_post.ops.table import OPS, rank, spec_of, touches_float
 from tfq_post.ops.versions import kernel_version
 from tfq_post.options import SCHEMES, Options
 
-_XNNPACK_TIMES = {"int8": 1.0, "uint8": 1.0, "int16": 60.0, "float": 3.0, "conversion": 20.0}
+_XNNPACK_TIMES = {"int8": 1.0, "uint8": 1.0, "int16": 34.0, "float": 1.0, "conversion": 16.0}
+# Estimates: no microcontroller was timed.
 _MICRO_TIMES = {"int8": 1.0, "int16": 2.0, "conversion": 4.0}
 
 
@@ -115,9 +116,7 @@ def target_for(options: Options) -> Target:
     if options.wants_four_bits and not target.int4_kernels:
         raise QuantizationError(f"target={target.name!r} cannot run 4-bit weights. Use weight_bits=8.")
     if options.io_type not in ("float", *target.kernels):
-        raise QuantizationError(
-            f"target={target.name!r} cannot take io={options.io_type!r}. Use 'int8' or 'float'."
-        )
+        raise QuantizationError(f"target={target.name!r} cannot take io={options.io_type!r}. Use 'int8' or 'float'.")
     cap = options.max_op_version
     caps = dict.fromkeys(OP_CODES, cap) if isinstance(cap, int) else dict(cap or {})
     for kind in caps.keys() - OP_CODES.keys():

@@ -42,11 +42,7 @@ _TRAPS: list[tuple[str, tuple[str, ...], Callable[[Combination], bool]]] = [
         _EVERYWHERE,
         lambda c: (c.kind, c.input, c.output) == (_DENSE, "int8", "int16"),
     ),
-    (
-        "dequantizing blockwise weights",
-        _EVERYWHERE,
-        lambda c: (c.kind, c.granularity) == ("DEQUANTIZE", "block"),
-    ),
+    ("dequantizing blockwise weights", _EVERYWHERE, lambda c: (c.kind, c.granularity) == ("DEQUANTIZE", "block")),
     (
         "dequantizing per-channel weights",
         ("tflm", "ethos-u"),

@@ -17,7 +17,7 @@ _LEAST_SQNR = {"TANH": 32.0, "LOGISTIC": 32.0, "SOFTMAX": 24.0}
 
 
 def delicate_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
-    patterns, found = _Patterns(model), {}
+    patterns, found = _Patterns(model), dict[Op, str]()
     for op in model.ops():
         ops, reason = [], ""
         if op.kind == "ADD":
@@ -48,9 +48,7 @@ class _Patterns:
         self.producers, self.uses = model.producers(), model.uses()
 
     def _makers(self, op: Op, *kinds: str) -> list[Op]:
-        return [
-            maker for tensor in op.operands if (maker := self.producers.get(tensor)) and maker.kind in kinds
-        ]
+        return [maker for tensor in op.operands if (maker := self.producers.get(tensor)) and maker.kind in kinds]
 
     def _readers(self, op: Op, *kinds: str) -> list[Op]:
         return [user for user, _ in self.uses[op.output] if isinstance(user, Op) and user.kind in kinds]
@@ -59,8 +57,7 @@ class _Patterns:
         """Whether the result is computed on, rather than just handed to the user."""
         readers = [user for tensor in op.outputs for user, _ in self.uses[tensor] if isinstance(user, Op)]
         return any(
-            reader.kind != "FAKE_QUANT" and (not moves_values(reader) or self.is_inner(reader))
-            for reader in readers
+            reader.kind != "FAKE_QUANT" and (not moves_values(reader) or self.is_inner(reader)) for reader in readers
         )
 
     def weighted_sums(self, op: Op) -> list[Op]:
@@ -85,9 +82,7 @@ class _Patterns:
             for op in (self.producers.get(tensor), *(use.user for use in self.uses[tensor])):
                 if isinstance(op, Op) and moves_values(op):
                     yield op
-                    before = (
-                        [source for _, source in float_inputs(op)] if tensor in op.outputs else op.outputs
-                    )
+                    before = [source for _, source in float_inputs(op)] if tensor in op.outputs else op.outputs
                     pending += [other for other in before if other not in seen]
                     seen.update(before)
 

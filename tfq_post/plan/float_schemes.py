@@ -34,13 +34,7 @@ def float_op_constants(
         return ({}, refusal) if refusal else (lstm_constants(op, None), "")
     slot = slots.weights if (slots := weighted_slots(op)) else _TABLES.get(op.kind)
     weights = op.optional_input(slot)
-    if (
-        slot is None
-        or not weights
-        or not weights.is_float
-        or not weights.is_constant
-        or len(weights.shape) < 2
-    ):
+    if slot is None or not weights or not weights.is_float or not weights.is_constant or len(weights.shape) < 2:
         return {}, ""
     if not slots and weights.size < _WORTH_COMPRESSING:
         return {}, ""
@@ -85,6 +79,4 @@ def _format(op: Op, slot: int, choice: Choice, options: Options, target: Target)
     hybrid = slots and (op.kind, "float32", dtype) in MIXED_KERNELS and (dense or not per_tensor)
     hybrid = hybrid and not target.over_cap(op.kind, kernel_version(op, "float32", dtype, not per_tensor))
     direct = hybrid and scheme in ("dynamic", "blockwise")
-    return WeightFormat(
-        dtype, None if per_tensor else axis, delivery="direct" if direct else "expanded"
-    ), remark
+    return WeightFormat(dtype, None if per_tensor else axis, delivery="direct" if direct else "expanded"), remark

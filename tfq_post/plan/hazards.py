@@ -40,7 +40,7 @@ def index_carriers(model: Model) -> dict[Op, str]:
     producers, uses = model.producers(), model.uses()
     pending = [op.input(0) for op in model.ops() if _casts_to_index(op)]
     seen: set[Tensor] = set()
-    kept = {}
+    kept: dict[Op, str] = {}
     while pending:
         if (tensor := pending.pop()) in seen:
             continue
@@ -68,9 +68,7 @@ def clashing_outputs(model: Model, ranges: Ranges) -> dict[Op, str]:
                 final.add(op)
         exact: set[Tensor] = set()
         for op in (op for op in entry.graph.ops if op in final):
-            spans = [
-                r.span for _, t in float_inputs(op) if t.is_activation and (r := ranges.known(t)) and r.span
-            ]
+            spans = [r.span for _, t in float_inputs(op) if t.is_activation and (r := ranges.known(t)) and r.span]
             if (spans and max(spans) > CLASH_RATIO * min(spans)) or not exact.isdisjoint(op.operands):
                 kept[op] = "it joins outputs whose ranges are too far apart for one scale"
                 exact.update(op.outputs)

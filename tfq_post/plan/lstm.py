@@ -37,9 +37,7 @@ def lstm_constants(op: Op, inputs: Params | None) -> dict[Use, StoredConstant]:
         bias = op.input(bias_slot).values
         for slot in (recurrent_slot, input_slot):
             values = op.input(slot).values
-            params = with_room_for_bias(
-                symmetric_params(values, "int8"), bias, inputs if slot == input_slot else None
-            )
+            params = with_room_for_bias(symmetric_params(values, "int8"), bias, inputs if slot == input_slot else None)
             constants[Use(op, slot)] = StoredConstant(params, values, WeightFormat("int8"))
         if inputs:
             constants[Use(op, bias_slot)] = StoredConstant(bias_params(inputs, params), bias)

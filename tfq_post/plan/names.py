@@ -19,9 +19,7 @@ def matching(option: str, pattern: str, names: Iterable[str]) -> list[str]:
     known = list(names)
     found = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
     if not found:
-        raise QuantizationError(
-            f"{option}: {pattern!r} matches nothing in the model. {suggest(pattern, known)}"
-        )
+        raise QuantizationError(f"{option}: {pattern!r} matches nothing in the model. {suggest(pattern, known)}")
     return found
 
 
@@ -44,7 +42,7 @@ def _contains(name: str, ops: list[Op]) -> bool:
 def resolve_overrides(model: Model, overrides: Mapping[str, str]) -> dict[Op, str]:
     """The precision asked for each op. An exact name beats a pattern; otherwise the later entry wins."""
     named = ops_by_name(model) if overrides else {}
-    asked = {}
+    asked: dict[Op, str] = {}
     for pattern, precision in sorted(overrides.items(), key=lambda entry: entry[0] in named):
         onward = pattern.endswith(ONWARD) and pattern not in named
         names = matching("overrides", pattern.removesuffix(ONWARD) if onward else pattern, named)
@@ -56,7 +54,7 @@ def resolve_overrides(model: Model, overrides: Mapping[str, str]) -> dict[Op, st
 
 def downstream(model: Model, ops: Iterable[Op]) -> list[Op]:
     """These ops and all that depend on them."""
-    found, reached = [], set()
+    found, reached = list[Op](), set[Tensor]()
     roots = set(ops)
     for op in model.ops():
         if op in roots or not reached.isdisjoint(op.operands):
@@ -79,10 +77,8 @@ def resolve_pins(model: Model, ranges: Mapping[str, Range]) -> dict[Tensor, Rang
     for entry in model.entries:
         ports = zip(entry.input_names + entry.output_names, entry.graph.inputs + entry.graph.outputs)
         named |= {name: [tensor] for name, tensor in ports}
-    activations = {
-        name: found for name, tensors in named.items() if (found := [t for t in tensors if t.is_activation])
-    }
-    pins = {}
+    activations = {name: found for name, tensors in named.items() if (found := [t for t in tensors if t.is_activation])}
+    pins: dict[Tensor, Range] = {}
     for pattern, pinned in sorted(ranges.items(), key=lambda entry: entry[0] in named):
         pins |= {t: pinned for name in matching("ranges", pattern, activations) for t in activations[name]}
     # The user's range outranks a learned one.
@@ -97,9 +93,7 @@ def resolve_state(model: Model, state: Mapping[str, str]) -> dict[Tensor, int]:
     entry = model.entries[0]
     feedback = {}
     for input_name, output_name in state.items():
-        tensor = entry.graph.inputs[
-            entry.input_names.index(matching("state", input_name, entry.input_names)[0])
-        ]
+        tensor = entry.graph.inputs[entry.input_names.index(matching("state", input_name, entry.input_names)[0])]
         position = entry.output_names.index(matching("state", output_name, entry.output_names)[0])
         output = entry.graph.outputs[position]
         if (tensor.shape, tensor.dtype) != (output.shape, output.dtype):

@@ -45,9 +45,7 @@ class StoredConstant:
             return self.values.astype(self.format.dtype if self.format else "float32")
         if self.values.dtype.kind != "f":
             return self.values
-        return self.params.quantize(
-            self.values, narrow=self.format is not None and self.params.dtype == "int8"
-        )
+        return self.params.quantize(self.values, narrow=self.format is not None and self.params.dtype == "int8")
 
 
 class Clash(NamedTuple):

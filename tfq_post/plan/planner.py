@@ -67,9 +67,7 @@ class Planner:
                 plan.constants[use] = StoredConstant(group.params(), tensor.values)
         plan.clashes = ties.clashes
         if self.options.io is None:
-            plan.state_ports = {
-                model.graphs[0].inputs.index(tensor): slot for tensor, slot in ties.feedback.items()
-            }
+            plan.state_ports = {model.graphs[0].inputs.index(tensor): slot for tensor, slot in ties.feedback.items()}
         return plan
 
     def _constants(self, op: Op, choice: Choice, ties: Ties, known: dict) -> dict[Use, StoredConstant]:
@@ -80,9 +78,7 @@ class Planner:
         for slot, tensor in float_inputs(op):
             if tensor.is_constant and slot not in own and Use(op, slot) not in ties.wanted:
                 if not np.isfinite(tensor.values).all():
-                    raise QuantizationError(
-                        f"A constant of layer {op.layer!r} ({op.label}) contains NaN or inf."
-                    )
+                    raise QuantizationError(f"A constant of layer {op.layer!r} ({op.label}) contains NaN or inf.")
                 symmetric = spec_of(op).symmetric_constants and choice.activations == "int8"
                 params = params_for_range(Range.of(tensor.values), choice.activations)
                 params = symmetric_params(tensor.values, "int8") if symmetric else params
@@ -96,9 +92,7 @@ class Planner:
                 release_pages()
             inputs, bias = _params_at(Use(op, slots.input), constants, ties), bias_of(op, slots)
             params = with_room_for_bias(known[id(weights.data), form], bias, inputs)
-            constants |= layer_constants(
-                op, slots, StoredConstant(params, weights.values, form), bias, inputs
-            )
+            constants |= layer_constants(op, slots, StoredConstant(params, weights.values, form), bias, inputs)
         return constants
 
 
@@ -114,9 +108,7 @@ def _bound_rescale(op: Op, plan: Plan, ties: Ties) -> bool:
     spec = spec_of(op)
     if not spec.weighted and not spec.rescale:
         return False
-    slots = (
-        (spec.weighted.input, spec.weighted.weights) if spec.weighted else [s for s, _ in float_inputs(op)]
-    )
+    slots = (spec.weighted.input, spec.weighted.weights) if spec.weighted else [s for s, _ in float_inputs(op)]
     steps = [_params_at(Use(op, slot), plan.constants, ties).step for slot in slots]
     least = (max(steps) if spec.rescale == "sum" else steps[0] * steps[1]) / LARGEST_RESCALE
     group = ties.written[op.output].root

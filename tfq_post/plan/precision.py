@@ -14,6 +14,7 @@ from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
 
 OVERRIDDEN = "set by overrides"
+FOLLOWS = "it only moves values between ops of that type"
 
 
 def choose_precision(
@@ -96,8 +97,7 @@ def _follow_neighbours(model: Model, choices: dict[Op, Choice], settled: set[Op]
                 continue
             dtype = types.pop()
             if dtype == "float" or not any(target.refusal(op, dtype) for op in chain):
-                reason = f"it only moves values between {dtype} ops"
-                choices |= dict.fromkeys(chain, Choice(dtype, 32 if dtype == "float" else 8, reason))
+                choices |= dict.fromkeys(chain, Choice(dtype, 32 if dtype == "float" else 8, FOLLOWS))
 
 
 def _check_custom_ops(model: Model, options: Options) -> None:

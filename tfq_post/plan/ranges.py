@@ -22,11 +22,7 @@ class Ranges:
 
     def known(self, tensor: Tensor) -> Range | None:
         """What the tensor is known to hold; never a default."""
-        return (
-            Range.of(tensor.values)
-            if tensor.is_constant
-            else self.pinned.get(tensor) or self.measured.get(tensor)
-        )
+        return Range.of(tensor.values) if tensor.is_constant else self.pinned.get(tensor) or self.measured.get(tensor)
 
 
 def learned_grid(op: Op) -> Grid:

@@ -81,9 +81,7 @@ class Ties:
         if self.options.custom_ops.get(op.custom_code) != "float_output":
             fixed = spec.fixed_output(dtype)
             for tensor in outputs:
-                self._write(
-                    tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype, self._implied(op))
-                )
+                self._write(tensor, Group(dtype, fixed) if fixed else self._free(tensor, dtype, self._implied(op)))
         if op.kind == FUSED_LSTM:
             cell = Group("int16", cell_params(self.ranges.known(op.input(CELL_STATE))))
             for slot, group in ((OUTPUT_STATE, self.written[op.output]), (CELL_STATE, cell)):
@@ -197,9 +195,7 @@ class Ties:
         self.written[tensor] = self._readable[tensor, group.dtype] = group
         group.root.members.append(tensor)
         if pinned := self.ranges.pinned.get(tensor):
-            pin = self._readable[tensor, group.dtype] = Group(
-                group.dtype, params_for_range(pinned, group.dtype)
-            )
+            pin = self._readable[tensor, group.dtype] = Group(group.dtype, params_for_range(pinned, group.dtype))
             self._impose(pin, group, tensor)
 
     def _read(self, tensor: Tensor, dtype: str) -> Group:
@@ -253,9 +249,7 @@ class Ties:
     def _note_clash(self, op: Op, tensors: list[Tensor]) -> None:
         known = [(extent, t) for t in tensors if (extent := self.ranges.known(t)) and extent.span]
         known.sort(key=lambda pair: pair[0].span)
-        stays_wide = self.options.io_type in ("int16", "float") or (
-            self.options.state and not self.options.io
-        )
+        stays_wide = self.options.io_type in ("int16", "float") or (self.options.state and not self.options.io)
         if (
             known
             and op.kind in ("CONCATENATION", "PACK")

@@ -4,15 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfq_post.affine import (
-    LIMITS,
-    Params,
-    Range,
-    bias_params,
-    channel_peaks,
-    params_for_range,
-    symmetric_steps,
-)
+from tfq_post.affine import LIMITS, Params, Range, bias_params, channel_peaks, params_for_range, symmetric_steps
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.model import Op, Tensor, Use
 from tfq_post.ops.spec import Weighted
@@ -44,29 +36,21 @@ def weight_params(weights: Tensor, form: WeightFormat) -> Params:
     values = weights.values
     peaks = channel_peaks(values, form.axis)
     if not np.isfinite(peaks).all():
-        raise QuantizationError(
-            f"The weights {weights.name!r} contain NaN or inf. Training has probably diverged."
-        )
+        raise QuantizationError(f"The weights {weights.name!r} contain NaN or inf. Training has probably diverged.")
     if form.block:
-        blocks = [
-            np.abs(values[:, at : at + form.block]).max(1) for at in range(0, values.shape[1], form.block)
-        ]
+        blocks = [np.abs(values[:, at : at + form.block]).max(1) for at in range(0, values.shape[1], form.block)]
         return block_params(symmetric_steps(np.stack(blocks, 1), form.dtype), form)
     learned = None if weights.learned_step is None else channel_peaks(weights.learned_step, form.axis)
     if form.dtype == "uint8":
         plain = params_for_range(Range.of(values), "uint8")
         fits = learned is not None and plain.step <= learned[0] * 1.0001
-        return (
-            params_for_range(Range.of(values), "uint8", learned[0]) if learned is not None and fits else plain
-        )
+        return params_for_range(Range.of(values), "uint8", learned[0]) if learned is not None and fits else plain
     steps = symmetric_steps(peaks, form.dtype)
     if learned is not None:
         lowest, highest = LIMITS[form.dtype]
         others = tuple(axis for axis in range(values.ndim) if axis != form.axis)
         bottom = max(lowest, -127)
-        fits = (values.max(others) < (highest + 0.5) * learned) & (
-            values.min(others) > (bottom - 0.5) * learned
-        )
+        fits = (values.max(others) < (highest + 0.5) * learned) & (values.min(others) > (bottom - 0.5) * learned)
         steps = np.where(fits, learned, steps)
     return Params(form.dtype, steps, axis=form.axis)
 
@@ -86,9 +70,7 @@ def layer_constants(
     constants = {Use(op, slots.weights): weights}
     if bias is not None:
         if not np.isfinite(bias).all():
-            raise QuantizationError(
-                f"The bias of {op.layer!r} contains NaN or inf. Training has probably diverged."
-            )
+            raise QuantizationError(f"The bias of {op.layer!r} contains NaN or inf. Training has probably diverged.")
         params = bias_params(inputs, weights.params) if inputs and weights.params else None
         constants[Use(op, slots.bias)] = StoredConstant(params, bias)
     return constants

@@ -28,17 +28,13 @@ def is_installed() -> bool:
 
 
 def run_in_micro(
-    content: bytes,
-    samples: Sequence[Sequence[np.ndarray]],
-    restarts: Sequence[bool],
-    outputs: int,
-    arena: int,
+    content: bytes, samples: Sequence[Sequence[np.ndarray]], restarts: Sequence[bool], outputs: int, arena: int
 ) -> MicroRun:
     """`restarts` says before which samples state is reset; `arena` is a size that is surely enough."""
     with tempfile.TemporaryDirectory(prefix="tfq_post-") as name:
         folder = Path(name)
         (folder / "model.tflite").write_bytes(content)
-        arrays = {f"{s}_{i}": value for s, inputs in enumerate(samples) for i, value in enumerate(inputs)}
+        arrays: dict = {f"{s}_{i}": value for s, inputs in enumerate(samples) for i, value in enumerate(inputs)}
         np.savez(folder / "inputs.npz", restarts=np.array(restarts), **arrays)
         # -P would do this, from Python 3.11: the script's folder must not shadow other modules.
         script = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
@@ -59,7 +55,7 @@ def _child(input_count: int, output_count: int, arena: int) -> None:
     from tflite_micro import runtime
 
     interpreter = runtime.Interpreter.from_file("model.tflite", arena_size=arena)
-    results = {}
+    results: dict = {}
     with np.load("inputs.npz") as inputs:
         for sample, restart in enumerate(inputs["restarts"]):
             if restart and sample:
@@ -67,9 +63,7 @@ def _child(input_count: int, output_count: int, arena: int) -> None:
             for index in range(input_count):
                 interpreter.set_input(inputs[f"{sample}_{index}"], index)
             interpreter.invoke()
-            results |= {
-                f"{sample}_{index}": interpreter.get_output(index).copy() for index in range(output_count)
-            }
+            results |= {f"{sample}_{index}": interpreter.get_output(index).copy() for index in range(output_count)}
     np.savez("outputs.npz", **results)
     interpreter.print_allocations()
 

@@ -40,9 +40,7 @@ class Session:
         self.kernels = kernels
         where = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
         with _explained():
-            self.interpreter = Interpreter(
-                **where, experimental_op_resolver_type=KERNELS[kernels], num_threads=threads
-            )
+            self.interpreter = Interpreter(**where, experimental_op_resolver_type=KERNELS[kernels], num_threads=threads)
             inputs = self.interpreter.get_input_details()
         self.inputs = [detail["index"] for detail in inputs]
         self.shapes = [tuple(detail["shape"].tolist()) for detail in inputs]
@@ -85,9 +83,7 @@ class Session:
         """An output of the last run. A view must be dropped before the next."""
         index = self.outputs[position]
         try:
-            return (
-                self.interpreter.tensor(index)() if view else np.asarray(self.interpreter.get_tensor(index))
-            )
+            return self.interpreter.tensor(index)() if view else np.asarray(self.interpreter.get_tensor(index))
         except ValueError as error:
             # An empty tensor has no memory to read.
             detail = self.interpreter.get_output_details()[position]
@@ -100,13 +96,7 @@ class SignatureSession(Session):
     """Runs any other graph, which the interpreter offers only through its signature."""
 
     def __init__(
-        self,
-        source: bytes | Path,
-        kernels: str,
-        threads: int,
-        key: str,
-        inputs: list[str],
-        outputs: list[str],
+        self, source: bytes | Path, kernels: str, threads: int, key: str, inputs: list[str], outputs: list[str]
     ) -> None:
         super().__init__(source, kernels, threads)
         self.allocate()

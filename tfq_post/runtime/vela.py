@@ -32,7 +32,5 @@ def compile_with_vela(content: bytes) -> Model:
         compiled = folder / "model_vela.tflite"
         if done.returncode or not compiled.exists():
             cause = " ".join((done.stderr or done.stdout).strip().splitlines()[-2:])
-            raise RunError(
-                f"Vela cannot compile the model: {cause or f'it crashed (status {done.returncode})'}"
-            )
+            raise RunError(f"Vela cannot compile the model: {cause or f'it crashed (status {done.returncode})'}")
         return read_model(compiled.read_bytes())

@@ -51,13 +51,9 @@ def fold_constants(model: Model, evaluate: Evaluate) -> bool:
                 kept.append(op)
                 continue
             steps = _moved_steps(op, evaluate)
-            for tensor, values, step in zip(op.outputs, results, steps or [None] * len(results)):
-                tensor.data, tensor.shape, tensor.signature, tensor.learned_step = (
-                    values,
-                    values.shape,
-                    None,
-                    step,
-                )
+            for position, (tensor, values) in enumerate(zip(op.outputs, results)):
+                tensor.data, tensor.shape, tensor.signature = values, values.shape, None
+                tensor.learned_step = steps[position] if steps else None
             folded = True
         graph.ops = kept
     return folded

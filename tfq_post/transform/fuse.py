@@ -24,12 +24,7 @@ def fuse(model: Model, kept: set[Tensor]) -> None:
         for op in graph.ops:
             while op not in merged and len(op.outputs) == 1 and op.output.is_float and op.output not in kept:
                 follower = readers.get(op.output)
-                if (
-                    not follower
-                    or follower in merged
-                    or op.activation != "NONE"
-                    or not _absorb(op, follower, shared)
-                ):
+                if not follower or follower in merged or op.activation != "NONE" or not _absorb(op, follower, shared):
                     break
                 op.outputs, op.layers = follower.outputs, tuple(dict.fromkeys(op.layers + follower.layers))
                 merged.add(follower)

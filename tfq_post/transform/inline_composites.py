@@ -15,9 +15,7 @@ def inline_composites(model: Model) -> None:
         while composite := next((op for op in graph.ops if _ROLE in op.subgraphs), None):
             inlined.add(composite.subgraphs[_ROLE])
             _inline(graph, composite)
-    still_used = {entry.graph for entry in model.entries} | {
-        g for op in model.ops() for g in op.subgraphs.values()
-    }
+    still_used = {entry.graph for entry in model.entries} | {g for op in model.ops() for g in op.subgraphs.values()}
     model.graphs = [graph for graph in model.graphs if graph not in inlined or graph in still_used]
 
 

@@ -23,11 +23,7 @@ def retype_id_inputs(model: Model) -> None:
                         readers.append(user)
             casts = [op for op in readers if isinstance(op, Op) and _casts_to_ids(op)]
             tests = [op for op in readers if isinstance(op, Op) and _compares_with_whole_number(op)]
-            if (
-                casts
-                and len(casts) + len(tests) == len(readers)
-                and all(_indexes(op.output, uses) for op in casts)
-            ):
+            if casts and len(casts) + len(tests) == len(readers) and all(_indexes(op.output, uses) for op in casts):
                 _retype(carriers, tests)
                 idle = [op for op in casts if op.output.dtype == "int32"]
                 graph.ops = [op for op in graph.ops if op not in idle]
@@ -43,9 +39,7 @@ def _casts_to_ids(op: Op) -> bool:
 def _compares_with_whole_number(op: Op) -> bool:
     constants = [tensor.values for tensor in op.operands if tensor.is_constant]
     return (
-        spec_of(op).scale == "compares"
-        and len(constants) == 1
-        and bool((constants[0] == np.rint(constants[0])).all())
+        spec_of(op).scale == "compares" and len(constants) == 1 and bool((constants[0] == np.rint(constants[0])).all())
     )
 
 

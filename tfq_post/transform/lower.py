@@ -30,9 +30,7 @@ def lower_for_shipping(source: Model, plan: Plan, io_type: str) -> Model:
     for entry in model.entries:
         add_io_adaptors(entry.graph)
         if io_type != "float":
-            strip_io_adaptors(
-                entry.graph, io_type, plan.state_ports if entry.graph == model.graphs[0] else {}
-            )
+            strip_io_adaptors(entry.graph, io_type, plan.state_ports if entry.graph == model.graphs[0] else {})
     verify(model)
     _set_versions(model)
     name_tensors(model, source)

@@ -29,8 +29,7 @@ def rescale_comparisons(
         for op in graph.ops:
             operands = float_inputs(op) if spec_of(op).scale == "compares" and op not in exempt else []
             extents = [
-                Range.of(tensor.values) if tensor.is_constant else measured.get(tensor)
-                for _, tensor in operands
+                Range.of(tensor.values) if tensor.is_constant else measured.get(tensor) for _, tensor in operands
             ]
             total = Range.union(filter(None, extents)) if extents and all(extents) else Range(0, 0)
             step = params_for_range(total, dtype).step
@@ -42,13 +41,7 @@ def rescale_comparisons(
                         continue
                     op.inputs[slot] = scaled = tensor.derive("compared")
                     ops.append(
-                        Op(
-                            "MUL",
-                            [tensor, Builder(op).constant(factor)],
-                            [scaled],
-                            make_options("Mul"),
-                            op.layers,
-                        )
+                        Op("MUL", [tensor, Builder(op).constant(factor)], [scaled], make_options("Mul"), op.layers)
                     )
                     added[scaled] = Range(extent.low * factor, extent.high * factor)
             ops.append(op)

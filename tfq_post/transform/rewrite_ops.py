@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +25,8 @@ def rewrite_ops(model: Model, lacks_kernel: Callable[[Op], bool]) -> None:
             op = pending.pop()
             build = Builder(op)
             if len(op.outputs) == 1 and op.output.is_float:
-                for table in (_ALWAYS, _WHERE_LACKING):
-                    if op.kind in table and not build.ops and (table is _ALWAYS or lacks_kernel(op)):
+                for table in (ALWAYS, WHERE_LACKING):
+                    if op.kind in table and not build.ops and (table is ALWAYS or lacks_kernel(op)):
                         table[op.kind](op, build)
             if build.ops:
                 pending += build.finish()[::-1]
@@ -34,7 +35,7 @@ def rewrite_ops(model: Model, lacks_kernel: Callable[[Op], bool]) -> None:
         graph.ops = done
 
 
-def _fused(op: Op) -> dict[str, int]:
+def _fused(op: Op) -> dict[str, Any]:
     return {"fusedActivationFunction": op.option("fusedActivationFunction", 0)}
 
 
@@ -78,9 +79,7 @@ def _sum(op: Op, build: Builder) -> None:
     if axes.is_constant and source.shape:
         count = math.prod(_dimensions(source)[axis] for axis in set((axes.values % len(source.shape)).flat))
         if count > 0 and all(_dimensions(source)[axis] > 0 for axis in axes.values.flat):
-            build.add(
-                "MUL", build.add("MEAN", source, axes, keepDims=bool(op.option("keepDims"))), float(count)
-            )
+            build.add("MUL", build.add("MEAN", source, axes, keepDims=bool(op.option("keepDims"))), float(count))
 
 
 def _global_pool(op: Op, build: Builder) -> None:
@@ -108,22 +107,17 @@ def _dense_of_activations(op: Op, build: Builder) -> None:
 def _matmul_by_constant(op: Op, build: Builder) -> None:
     """As a Dense, the matrix gets a scale per channel, and tuning."""
     source, matrix = op.operands
-    if matrix.is_constant and not source.is_constant and not op.option("adjX"):
-        if matrix.size == math.prod(matrix.shape[-2:]) and len(matrix.shape) <= len(source.shape):
-            parts = [
-                p if p is None else p.reshape(p.shape[-2:]) for p in (matrix.values, matrix.learned_step)
-            ]
-            values, steps = (
-                p if p is None or op.option("adjY") else np.ascontiguousarray(p.T) for p in parts
-            )
-            assert values is not None
-            build.add(
-                "FULLY_CONNECTED",
-                source,
-                matrix.with_values(values, steps),
-                None,
-                keepNumDims=len(source.shape) > 2,
-            )
+    is_one_matrix = matrix.size == math.prod(matrix.shape[-2:]) and len(matrix.shape) <= len(source.shape)
+    if not matrix.is_constant or source.is_constant or op.option("adjX") or not is_one_matrix:
+        return
+
+    def as_weights(values: np.ndarray) -> np.ndarray:
+        flat = values.reshape(values.shape[-2:])
+        return flat if op.option("adjY") else np.ascontiguousarray(flat.T)
+
+    steps = None if matrix.learned_step is None else as_weights(matrix.learned_step)
+    weights = matrix.with_values(as_weights(matrix.values), steps)
+    build.add("FULLY_CONNECTED", source, weights, None, keepNumDims=len(source.shape) > 2)
 
 
 def _clamp_as_add(op: Op, build: Builder) -> None:
@@ -155,11 +149,7 @@ def _leaky(op: Op, build: Builder) -> None:
 
 def _elu(op: Op, build: Builder) -> None:
     """max(x, exp(min(x, 0)) - 1)"""
-    build.add(
-        "MAXIMUM",
-        op.input(0),
-        build.add("ADD", build.add("EXP", build.add("MINIMUM", op.input(0), 0.0)), -1.0),
-    )
+    build.add("MAXIMUM", op.input(0), build.add("ADD", build.add("EXP", build.add("MINIMUM", op.input(0), 0.0)), -1.0))
 
 
 def _squared_difference(op: Op, build: Builder) -> None:
@@ -192,7 +182,7 @@ def _as_reshape(op: Op, build: Builder) -> None:
         build.reshape(op.input(0), _dimensions(op.output))
 
 
-_ALWAYS: dict[str, Rewrite] = {
+ALWAYS: dict[str, Rewrite] = {
     "SQUARE": lambda op, build: build.add("MUL", op.input(0), op.input(0)),
     "NEG": lambda op, build: build.add("MUL", op.input(0), -1.0),
     "POW": _power,
@@ -204,7 +194,7 @@ _ALWAYS: dict[str, Rewrite] = {
     "FULLY_CONNECTED": _dense_of_activations,
     "BATCH_MATMUL": _matmul_by_constant,
 }
-_WHERE_LACKING: dict[str, Rewrite] = {
+WHERE_LACKING: dict[str, Rewrite] = {
     "RELU6": _clamp_as_add,
     "RELU_N1_TO_1": _clamp_as_add,
     "RELU_0_TO_1": lambda op, build: build.clamp(op.input(0), 0.0, 1.0),

@@ -118,10 +118,7 @@ class _Masks:
             # The other operand is 0 or 1, or 0 or -1.
             sign = -1.0 if switch and switch.low < 0 else 1.0
             limited = bool(
-                switch
-                and switch.span <= 1.0001
-                and factor is not None
-                and self._limit(op, factor, sign * bound)
+                switch and switch.span <= 1.0001 and factor is not None and self._limit(op, factor, sign * bound)
             )
         else:
             limited = moves_values(op) and any([self._limit(op, slot, bound) for slot in slots])  # noqa: C419 - all must run

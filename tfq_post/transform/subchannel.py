@@ -45,10 +45,7 @@ def _emulate(op: Op, shared: dict[Tensor, tuple[Tensor, Tensor]]) -> list[Op]:
     else:
         order = build.constant([0, 2, 1, 3], "int32")
         value = build.add(
-            "TRANSPOSE",
-            build.reshape(source, (1, rows, blocks, block)),
-            order,
-            shape=(1, blocks, rows, block),
+            "TRANSPOSE", build.reshape(source, (1, rows, blocks, block)), order, shape=(1, blocks, rows, block)
         )
     value = build.add("MUL", build.add("BATCH_MATMUL", value, codes, shape=partial), scales, shape=partial)
     value = build.add("SUM", value, build.constant([1], "int32"), shape=(1, 1, rows, outputs), keepDims=True)

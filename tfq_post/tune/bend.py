@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_GAINS = np.float32([1, 0.35, 0.5, 0.7, 1.4, 2, 2.8, 4, 5.6, 8, 11, 16])
+# The first is no move at all.
+_GAINS = np.array([1, 0.35, 0.5, 0.7, 1.4, 2, 2.8, 4, 5.6, 8, 11, 16], np.float32)
+# Where the tensor's range may end afterwards, as a share of where it does now.
 _TOPS = (1.0, 0.7, 0.5)
 # An approximation error follows the signal, so it does not average out as rounding noise does.
 _APPROXIMATION_WEIGHT = 4
@@ -27,10 +29,7 @@ class Bend(NamedTuple):
 
 
 def bend_channels(
-    function: Callable[[np.ndarray], np.ndarray],
-    values: np.ndarray,
-    highs: np.ndarray,
-    importance: np.ndarray,
+    function: Callable[[np.ndarray], np.ndarray], values: np.ndarray, highs: np.ndarray, importance: np.ndarray
 ) -> Bend | None:
     """`values` are [rows, channels] before the activation, and `highs` where each channel's range ends."""
     if len(values) < _POINTS or highs.max() <= 0:
@@ -48,20 +47,16 @@ def bend_channels(
     factors = np.where(factors > 0.05, factors, np.nan)
     errors = _APPROXIMATION_WEIGHT * (np.square(moved / factors[..., None] - exact) @ weights)
     reaches = gains * (highs - shifts)
-    options = []
+    costs = []
     for top in np.multiply(_TOPS, highs.max()):
+        # Both the activation's input and its output are rounded.
         noise = 1.5 * ((top + 3) / 255) ** 2 / 12 / np.square(factors)
-        costs = np.where((reaches <= top * 1.001) & np.isfinite(errors), errors + noise, np.inf)
-        options.append(
-            (
-                costs.min(0) @ (importance + 1e-30),
-                costs.argmin(0),
-                costs[0] @ importance if not options else 0,
-            )
-        )
-    least, best, _ = min(options, key=lambda option: option[0])
-    if not least < _WORTHWHILE * options[0][2]:
+        costs.append(np.where((reaches <= top * 1.001) & np.isfinite(errors), errors + noise, np.inf))
+    importance = importance + 1e-30
+    cheapest = min(costs, key=lambda cost: cost.min(0) @ importance)
+    if not cheapest.min(0) @ importance < _WORTHWHILE * (costs[0][0] @ importance):
         return None
+    best = cheapest.argmin(0)
     channels = np.arange(len(best))
     return Bend(gains[best, 0], shifts[best, channels], factors[best, channels])
 

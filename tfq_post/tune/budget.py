@@ -49,9 +49,7 @@ def shortfall(comparison: Comparison, options: Options, cautious: bool) -> float
     factors = [0.0]
     if options.min_sqnr is not None:
         worst = min((output.sqnr for output in comparison.outputs), default=math.inf)
-        factors.append(
-            10 ** ((options.min_sqnr - worst) / 10) * (1 + cautious * min(2 * comparison.uncertainty, 0.6))
-        )
+        factors.append(10 ** ((options.min_sqnr - worst) / 10) * (1 + cautious * min(2 * comparison.uncertainty, 0.6)))
     if options.max_drop is not None:
         if comparison.metric is None:
             raise QuantizationError(
@@ -82,9 +80,7 @@ class BudgetSearch:
         self.sensitivity = Sensitivity(start, self.planner, self.judge.interfaces, self.samples)
         self.costs = Costs(start.model, start.plan.choices, self.planner.target)
         theirs = resolve_overrides(start.model, options.overrides)
-        self.free = [
-            name for name, ops in self.sensitivity.layers.items() if not any(op in theirs for op in ops)
-        ]
+        self.free = [name for name, ops in self.sensitivity.layers.items() if not any(op in theirs for op in ops)]
         self.alone: dict[str, float] = {}
         mix, candidate = self._fit_size(options.max_bytes) if options.max_bytes else self._reach_accuracy()
         return Outcome(candidate, {**options.overrides, **mix}, self.alone)
@@ -110,9 +106,7 @@ class BudgetSearch:
             return {}, self.start
         self.alone = self.sensitivity.all_alone(self.start.plan.choices)
         steps = self._raising_order()
-        trials = (
-            _TRIALS_IF_HEAVY if sum(map(multiply_adds, self.start.model.ops())) > _HEAVY_MODEL else _TRIALS
-        )
+        trials = _TRIALS_IF_HEAVY if sum(map(multiply_adds, self.start.model.ops())) > _HEAVY_MODEL else _TRIALS
         missed, met, count = 0, len(steps), 0
         while met - missed > 1 and len(self._tried) <= trials:
             # Take the error to fall as the layers' own errors do, from the last real trial.
@@ -143,16 +137,12 @@ class BudgetSearch:
         ladder += ["float"] * (not self.planner.target.integer_only)
         current, errors = dict(self.start.plan.choices), dict(self.alone)
         choices = {precision: self._choices(precision) for precision in ladder}
-        moves = {}
+        moves: dict[tuple[str, str], float] = {}
         for precision in ladder:
-            changed = [
-                n for n in self.free if any(choices[precision][op][:2] != current[op][:2] for op in layers[n])
-            ]
+            changed = [n for n in self.free if any(choices[precision][op][:2] != current[op][:2] for op in layers[n])]
             if precision == "int16" and "float" in ladder:
                 changed = sorted(changed, key=errors.__getitem__)[-_TRIED_IN_INT16:]
-            moves |= {
-                (n, precision): e for n, e in self.sensitivity.all_alone(choices[precision], changed).items()
-            }
+            moves |= {(n, precision): e for n, e in self.sensitivity.all_alone(choices[precision], changed).items()}
 
         def worth(move: tuple[str, str]) -> float:
             ops = layers[move[0]]
@@ -172,9 +162,7 @@ class BudgetSearch:
         """A knapsack: from all 4-bit, give 8 bits back where a byte removes the most error."""
         layers, narrow, wide = self.sensitivity.layers, self._choices("int4"), self._choices("int8")
         savings = {
-            name: sum(
-                self.costs.bytes(op, wide[op]) - self.costs.bytes(op, narrow[op]) for op in layers[name]
-            )
+            name: sum(self.costs.bytes(op, wide[op]) - self.costs.bytes(op, narrow[op]) for op in layers[name])
             for name in self.free
             if any(map(weighted_slots, layers[name]))
         }

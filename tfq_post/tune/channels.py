@@ -12,14 +12,13 @@ from collections.abc import Collection
 import numpy as np
 
 from tfq_post.graph.model import Graph, Op, Tensor
-from tfq_post.graph.schema import VALID
+from tfq_post.graph.schema import RESHAPES, VALID
 from tfq_post.ops.table import is_grouped, weighted_slots
 from tfq_post.tune.curves import Curve, curve_of, is_rectifier
 
 # They keep the last axis apart, and commute with a positive factor; the first set also with a shift.
 _AFFINE = frozenset({"MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"})
 _HOMOGENEOUS = frozenset({"RELU", "LEAKY_RELU", "PRELU"})
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 _REDUCTIONS = frozenset({"MEAN", "REDUCE_MAX", "REDUCE_MIN"})
 
 
@@ -29,7 +28,7 @@ class Channels:
     def __init__(
         self, graph: Graph, layers: Collection[Op], measured: Collection[Tensor], fixed: Collection[Tensor]
     ) -> None:
-        """Only `layers` may have their weights changed, and only tensors in `measured` and not `fixed` may be rescaled."""
+        """Only `layers` may have new weights, and only tensors in `measured` and not `fixed` new scales."""
         self.ids: dict[Tensor, np.ndarray] = {}
         self.carried: dict[Op, list[Tensor]] = {}  # the inputs whose channels an op hands on
         self._parents: list[int] = []
@@ -43,13 +42,9 @@ class Channels:
             elif op in inside:
                 self._of(op.output)
             elif not self._carry(op):
-                self._unscalable += [
-                    self._of(tensor) for tensor in op.operands + op.outputs if tensor.is_activation
-                ]
+                self._unscalable += [self._of(tensor) for tensor in op.operands + op.outputs if tensor.is_activation]
         frozen = {*graph.inputs, *graph.outputs, *fixed}
-        self._unscalable += [
-            ids for tensor, ids in self.ids.items() if tensor in frozen or tensor not in measured
-        ]
+        self._unscalable += [ids for tensor, ids in self.ids.items() if tensor in frozen or tensor not in measured]
         roots = np.array([self._root(number) for number in range(len(self._parents))], int)
         self.ids = {tensor: roots[ids] for tensor, ids in self.ids.items()}
         self.scalable, self.shiftable = np.ones((2, len(roots)), bool)
@@ -59,9 +54,7 @@ class Channels:
             self.shiftable[roots[ids]] = False
         # A rectifier's channels can be bent, if nothing else has a say in them; they cannot be scaled freely.
         class_sizes = np.bincount(roots, minlength=len(roots))
-        around = [
-            np.concatenate([self.ids[source], self.ids[ops[-1].output]]) for source, _, ops in self.rectifiers
-        ]
+        around = [np.concatenate([self.ids[source], self.ids[ops[-1].output]]) for source, _, ops in self.rectifiers]
         free = [(self.scalable[ids] & (class_sizes[ids] == 1)).all() for ids in around]
         for ids in around + [self.ids[op.output] for op in inside]:
             self.scalable[ids] = self.shiftable[ids] = False
@@ -87,11 +80,7 @@ class Channels:
         assert slots
         source, weights = op.input(slots.input), op.input(slots.weights)
         read, written = self._of(source), self._of(op.output)
-        if (
-            is_grouped(op)
-            or source.is_constant
-            or (op.kind == "FULLY_CONNECTED" and len(read) != weights.shape[1])
-        ):
+        if is_grouped(op) or source.is_constant or (op.kind == "FULLY_CONNECTED" and len(read) != weights.shape[1]):
             self._unscalable.append(read)
         # Padding is zero in the shifted tensor, which is no longer the zero that the layer was trained on.
         pads = len(weights.shape) == 4 and weights.shape[1:3] != (1, 1) and op.option("padding") != VALID
@@ -127,7 +116,7 @@ class Channels:
             return ids, sources
         if kind == "TRANSPOSE" and argument is not None and argument[-1] % rank == rank - 1:
             return ids, sources
-        if kind in _RESHAPES and width % len(ids) == 0:
+        if kind in RESHAPES and width % len(ids) == 0:
             return np.tile(ids, width // len(ids)), sources
         if kind == "CONCATENATION" and all_computed and op.option("axis") % rank == rank - 1:
             return np.concatenate([self._of(source) for source in sources]), sources

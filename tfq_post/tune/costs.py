@@ -36,15 +36,11 @@ class Costs:
         for op in ops:
             stored += self.bytes(op, choices[op])
             time += self._time(op, choices[op])
-            neighbours = [
+            neighbours: list[tuple] = [
                 (tensor, self.producers.get(tensor)) for tensor in op.operands if tensor.is_activation
             ]
             neighbours += [(tensor, use.user) for tensor in op.outputs for use in self.uses[tensor]]
             for tensor, other in neighbours:
-                if (
-                    isinstance(other, Op)
-                    and other in choices
-                    and choices[other].activations != choices[op].activations
-                ):
+                if isinstance(other, Op) and other in choices and choices[other].activations != choices[op].activations:
                     time += tensor.size * self.target.time_per_step["conversion"]
         return stored / self.total_bytes + time / self.total_time

@@ -17,11 +17,7 @@ def curve_of(readers: Sequence[Op]) -> tuple[Curve, Op] | None:
     if len(readers) == 1 and (function := spec_of(readers[0]).function):
         return function, readers[0]
     logistic = OPS["LOGISTIC"].function
-    if (
-        logistic
-        and [op.kind for op in readers] == ["LOGISTIC", "MUL"]
-        and readers[0].output in readers[1].inputs
-    ):
+    if logistic and [op.kind for op in readers] == ["LOGISTIC", "MUL"] and readers[0].output in readers[1].inputs:
         return ((lambda x: x * logistic(x)), readers[1]) if readers[1].activation == "NONE" else None
     return None
 
@@ -29,5 +25,5 @@ def curve_of(readers: Sequence[Op]) -> tuple[Curve, Op] | None:
 def is_rectifier(function: Curve) -> bool:
     """Whether large values pass unchanged, and very negative ones level off."""
     with np.errstate(over="ignore"):
-        low, high = function(np.float32([-40, 40]))
+        low, high = function(np.array([-40.0, 40.0]))
     return bool(abs(low) < 2 and abs(high - 40) < 1e-3)

@@ -96,9 +96,7 @@ class LayerData:
         def by_sample(fold: Fold) -> tuple[np.ndarray, np.ndarray]:
             residuals, matters = fold.residuals(weights, bias)
             share = matters.view(np.uint8).sum(1, np.uint32, keepdims=True) / matters.shape[1]
-            return residuals.reshape(len(residuals), fold.sample_count, -1, residuals.shape[-1]).mean(
-                2
-            ), share
+            return residuals.reshape(len(residuals), fold.sample_count, -1, residuals.shape[-1]).mean(2), share
 
         parts, shares = zip(*self.map(by_sample, self.folds))
         errors = np.concatenate(parts, 1)

@@ -34,17 +34,13 @@ def searched_params(op: Op, weights: np.ndarray, plan: Plan, importance: np.ndar
         blocks, weighing = (
             np.pad(part[0], padding).reshape(part.shape[1], -1, form.block) for part in (weights, weighing)
         )
-        return block_params(
-            search_steps(blocks, params.scale[..., None], LIMITS["int4"], weighing)[..., 0], form
-        )
+        return block_params(search_steps(blocks, params.scale[..., None], LIMITS["int4"], weighing)[..., 0], form)
     if form.axis is None:
         steps = search_steps(
             weights.ravel(), params.scale, LIMITS["int4"], np.broadcast_to(weighing, weights.shape).ravel()
         )
     else:
-        steps = search_steps(
-            weights, params.scale.reshape(len(weights), -1, 1), LIMITS["int4"], weighing
-        ).ravel()
+        steps = search_steps(weights, params.scale.reshape(len(weights), -1, 1), LIMITS["int4"], weighing).ravel()
     return _allowed(op, params, steps, plan)
 
 
@@ -63,29 +59,21 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
     limits = max(lowest, -127) - params.zero, highest - params.zero
     ends = np.cumsum([0, *(part.shape[-1] for part in covariances)])
     parts = [
-        round_with_feedback(
-            stacked[..., start:stop], steps[..., start:stop] if params.block else steps, part, limits
-        )
+        round_with_feedback(stacked[..., start:stop], steps[..., start:stop] if params.block else steps, part, limits)
         for start, stop, part in zip(ends, ends[1:], covariances)
     ]
-    codes = np.concatenate([part[0] for part in parts], -1).reshape(
-        len(weights), len(trials), *weights.shape[1:]
-    )
+    codes = np.concatenate([part[0] for part in parts], -1).reshape(len(weights), len(trials), *weights.shape[1:])
     costs = np.sum([part[1] for part in parts], 0).reshape(codes.shape[:3])
     if len(trials) > 1:
         best = (
-            costs.argmin(1)
-            if params.axis is not None
-            else np.full_like(costs[:, 0], costs.sum((0, 2)).argmin(), int)
+            costs.argmin(1) if params.axis is not None else np.full_like(costs[:, 0], costs.sum((0, 2)).argmin(), int)
         )
         codes = np.take_along_axis(codes, best[:, None, :, None], 1)
         scales = np.stack([trial.scale for trial in trials])
         params = Params(
             "int4", scales[best.ravel()[: params.scale.size], np.arange(params.scale.size)], axis=params.axis
         )
-    values = as_weights(
-        op, (codes[:, 0] + params.zero).astype("uint8" if params.dtype == "uint8" else "int8")
-    )
+    values = as_weights(op, (codes[:, 0] + params.zero).astype("uint8" if params.dtype == "uint8" else "int8"))
     return replace(plan.constants[Use(op, 1)], params=params, values=values)
 
 

@@ -12,13 +12,13 @@ from tfq_post.calibrate.estimators import least_error_range
 from tfq_post.calibrate.histogram import Histogram
 from tfq_post.calibrate.snapshots import Snapshot
 from tfq_post.graph.model import Graph, Op, Tensor, Use
-from tfq_post.graph.schema import CLAMPS
+from tfq_post.graph.schema import CLAMPS, RESHAPES
 from tfq_post.plan.plan import Plan
 from tfq_post.plan.ranges import Ranges
 from tfq_post.tune.curves import Curve, curve_of
 from tfq_post.tune.tails import balanced_ends
 
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"})
+_REARRANGEMENTS = RESHAPES | {"TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"}
 # A logit this far below the largest in its row has a probability that rounds to zero.
 _SOFTMAX_DEPTH = 7.0
 _SEARCHED_VALUES = 1 << 15
@@ -29,11 +29,7 @@ def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapsho
     uses, producers = graph.uses(), graph.producers()
     measured = dict(ranges.measured)
     for tensor, snapshot in snapshots.items():
-        types = [
-            params.dtype
-            for params in (plan.stored.get(tensor), *map(plan.wanted.get, uses[tensor]))
-            if params
-        ]
+        types = [params.dtype for params in (plan.stored.get(tensor), *map(plan.wanted.get, uses[tensor])) if params]
         seen = Range(float(snapshot.lows.min()), float(snapshot.highs.max()))
         if not types or not seen.peak < 1e30:
             continue
@@ -60,7 +56,7 @@ def _readers(tensor: Tensor, uses: Mapping[Tensor, list[Use]]) -> list[Op | Grap
     """Who finally reads the values, past ops that only rearrange them."""
     found: list[Op | Graph] = []
     for user, _ in uses[tensor]:
-        if isinstance(user, Op) and user.kind in _RESHAPES:
+        if isinstance(user, Op) and user.kind in _REARRANGEMENTS:
             found += [reader for output in user.outputs for reader in _readers(output, uses)]
         else:
             found.append(user)
@@ -71,20 +67,14 @@ def _as_far_as_readers_see(extent: Range, readers: list[Op | Graph], snapshot: S
     ops = [reader for reader in readers if isinstance(reader, Op)]
     if not ops or len(ops) < len(readers):
         return extent
-    if (
-        len(ops) == 1
-        and ops[0].kind == "SOFTMAX"
-        and ops[0].input(0).shape[-1] == snapshot.recorded.shape[-1]
-    ):
+    if len(ops) == 1 and ops[0].kind == "SOFTMAX" and ops[0].input(0).shape[-1] == snapshot.recorded.shape[-1]:
         tops = snapshot.rows(np.s_[:], np.s_[:]).max(1)
         depth = _SOFTMAX_DEPTH + np.log(snapshot.recorded.shape[-1] * steps / 255) / 2
         return Range(max(extent.low, float(tops.min() - depth / ops[0].option("beta", 1.0))), extent.high)
     function = _combined_function(ops)
     if function is None:
         return extent
-    values, counts = Histogram.of(
-        snapshot.some_rows(_SEARCHED_VALUES // snapshot.recorded.shape[-1])
-    ).points()
+    values, counts = Histogram.of(snapshot.some_rows(_SEARCHED_VALUES // snapshot.recorded.shape[-1])).points()
     best = least_error_range(np.clip(values, *extent), counts, extent, steps, function)
     # The search only decides the sides on which the function levels off; elsewhere the tails know better.
     ends = np.array([best.low, extent.low - extent.span, best.high, extent.high + extent.span])

@@ -34,11 +34,7 @@ _WORTH_THREADS = 1 << 18
 
 
 def refit_layers(
-    graph: Graph,
-    layers: Collection[Op],
-    plan: Plan,
-    samples: Sequence[Sample],
-    snapshots: Mapping[Tensor, Snapshot],
+    graph: Graph, layers: Collection[Op], plan: Plan, samples: Sequence[Sample], snapshots: Mapping[Tensor, Snapshot]
 ) -> None:
     """Replace the planned weights and biases of `layers`."""
     fitted = [(op, slots) for op in graph.ops if op in layers and (slots := weighted_slots(op))]
@@ -75,7 +71,7 @@ def _fold(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: Snapsho
     inputs -= means
     window = CLAMPS.get(op.activation, UNBOUNDED)
     window = plan.stored[op.output].range.clamp(window) if op.output in plan.stored else window
-    targets = np.clip(snapshot.rows(part, columns), *map(np.float32, window)).reshape(rows, groups, -1)
+    targets = np.clip(snapshot.rows(part, columns), *window).reshape(rows, groups, -1)
     return Fold(inputs, means, np.ascontiguousarray(targets.swapaxes(0, 1)), window, len(samples))
 
 
@@ -95,9 +91,6 @@ def _refit(op: Op, slots: Weighted, plan: Plan, data: LayerData) -> dict[Use, St
     assert planned.params is not None
     weights = as_matrices(op, planned.params.dequantize(planned.codes()))
     bias = data.corrected_bias(weights, original, bias).reshape(-1)
-    if (
-        not np.isfinite(bias).all()
-        or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params
-    ):
+    if not np.isfinite(bias).all() or with_room_for_bias(planned.params, bias / 1.25, inputs) != planned.params:
         return {}
     return layer_constants(op, slots, planned, bias, inputs)

@@ -12,9 +12,7 @@ _BLOCK = 48
 _SHRINKS = np.linspace(1, 0.45, 12, dtype=np.float32)
 
 
-def search_steps(
-    weights: np.ndarray, steps: np.ndarray, limits: tuple[int, int], importance: np.ndarray
-) -> np.ndarray:
+def search_steps(weights: np.ndarray, steps: np.ndarray, limits: tuple[int, int], importance: np.ndarray) -> np.ndarray:
     """The shrunk `steps` with the least squared error. Each covers a run of the last axis, kept as size 1."""
     best, least = steps, np.full(steps.shape, np.inf, np.float32)
     scaled = weights / steps
@@ -41,9 +39,7 @@ def round_with_feedback(
     # The inputs that matter most go first, while there is most left to compensate with.
     backwards = np.argsort(np.einsum("gii->gi", covariance).mean(0), kind="stable")
     order = backwards[::-1]
-    root = np.linalg.cholesky(covariance.take(backwards, 1).take(backwards, 2)).astype(np.float32)[
-        :, ::-1, ::-1
-    ]
+    root = np.linalg.cholesky(covariance.take(backwards, 1).take(backwards, 2)).astype(np.float32)[:, ::-1, ::-1]
     pivots = np.einsum("gii->gi", root)
     feedback = np.ascontiguousarray((root / pivots[:, None, :]).swapaxes(1, 2))
     exact = np.ascontiguousarray(weights.swapaxes(1, 2)[:, order])

@@ -43,9 +43,7 @@ class Sensitivity:
     @cached_property
     def layers(self) -> dict[str, list[Op]]:
         choices = self.candidate.plan.choices
-        grouped = (
-            (name, [op for op in ops if op in choices]) for name, ops in ops_by_layer(self._model).items()
-        )
+        grouped = ((name, [op for op in ops if op in choices]) for name, ops in ops_by_layer(self._model).items())
         return {name: ops for name, ops in grouped if ops}
 
     @cached_property
@@ -67,10 +65,7 @@ class Sensitivity:
         inside = set(self.layers[layer])
         if all(choices[op][:2] == _FLOAT[:2] for op in inside):
             return 0.0
-        trial = {
-            op: choice if op in inside or op.kind == "FAKE_QUANT" else _FLOAT
-            for op, choice in choices.items()
-        }
+        trial = {op: choice if op in inside or op.kind == "FAKE_QUANT" else _FLOAT for op, choice in choices.items()}
         plan = self.planner.plan(self.candidate.model, self.candidate.ranges, trial)
         written = replace(self.candidate, plan=plan, io_type="float").testable
         return self._judge.score(written, self._samples).distortion
@@ -84,9 +79,7 @@ class Sensitivity:
                 advance()
         return found
 
-    def annotate(
-        self, layers: list[Layer], original: Model, known: Mapping[str, float] | None = None
-    ) -> None:
+    def annotate(self, layers: list[Layer], original: Model, known: Mapping[str, float] | None = None) -> None:
         """Fill in the report's layers. `original` is the float model before any channel was rescaled."""
         affordable = self._model.constant_bytes() * len(self.layers) <= _MOST_WRITTEN
         alone = known or (self.all_alone(self.candidate.plan.choices) if affordable else {})
@@ -107,20 +100,14 @@ class Sensitivity:
             if exact[tensor] and (expected := exact[tensor].pop(0)).shape == value.shape:
                 if rescaling := self.candidate.rescalings.get(tensor):
                     expected = (expected - rescaling.shift) * rescaling.factor
-                expected = np.maximum(
-                    expected, floors.get(tensor, -np.inf) if tensor in ignoring else -np.inf
-                )
+                expected = np.maximum(expected, floors.get(tensor, -np.inf) if tensor in ignoring else -np.inf)
                 actual = tensor.params.dequantize(value) if tensor.params else value
                 energies[ends[tensor]] += energy(expected), energy(actual - expected)
 
         uses = self._model.uses()
-        ignoring = {
-            t for t in ends if all(isinstance(user, Op) and _ignores_depths(user) for user, _ in uses[t])
-        }
+        ignoring = {t for t in ends if all(isinstance(user, Op) and _ignores_depths(user) for user, _ in uses[t])}
         tracers = [
-            Tracer(
-                Program(original, ends.__contains__), lambda tensor, value: exact[tensor].append(value.copy())
-            ),
+            Tracer(Program(original, ends.__contains__), lambda tensor, value: exact[tensor].append(value.copy())),
             Tracer(Program(quantized, ends.__contains__), compare),
         ]
         for entry, samples in self.all_samples.items():
@@ -140,6 +127,5 @@ def _trace(tracer: Tracer, model: Model, entry: int, sample: Sample) -> None:
     pairs = zip(sample.inputs, graph.inputs)
     tracer.reset()
     tracer.run(
-        graph,
-        [encode(np.zeros(port.shape, np.float32) if value is None else value, port) for value, port in pairs],
+        graph, [encode(np.zeros(port.shape, np.float32) if value is None else value, port) for value, port in pairs]
     )

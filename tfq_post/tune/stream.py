@@ -26,17 +26,7 @@ _WORTH_A_THREAD = 1 << 18
 # Small tensors go through several samples at a time, since a call costs more than they do.
 _BATCH_VALUES, _LARGEST_BATCH = 1 << 19, 32
 _ROW_WISE = frozenset(
-    {
-        "CONV_2D",
-        "DEPTHWISE_CONV_2D",
-        "FULLY_CONNECTED",
-        "ADD",
-        "SUB",
-        "MUL",
-        "MEAN",
-        "MAX_POOL_2D",
-        "AVERAGE_POOL_2D",
-    }
+    {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"}
 )
 
 
@@ -51,9 +41,7 @@ class Stream:
         self.values: dict[Tensor, list] = {tensor: [] for tensor in graph.inputs}
         for sample in samples[: self.count]:
             for tensor, value in zip(graph.inputs, sample.filled(graph.inputs)):
-                self.values[tensor].append(
-                    plan.stored[tensor].quantize(value) if tensor in plan.stored else value
-                )
+                self.values[tensor].append(plan.stored[tensor].quantize(value) if tensor in plan.stored else value)
 
     def _peak_bytes(self) -> int:
         changes = np.zeros(len(self.graph.ops) + 2, int)
@@ -77,10 +65,7 @@ class Stream:
     def _is_slow_table(self, op: Op) -> bool:
         stored = self.plan.stored.get(op.input(0)) if op.kind == "HARD_SWISH" else None
         return bool(
-            stored
-            and stored.dtype == "int8"
-            and stored == self.plan.wanted.get(Use(op, 0))
-            and op.output.size > 4096
+            stored and stored.dtype == "int8" and stored == self.plan.wanted.get(Use(op, 0)) and op.output.size > 4096
         )
 
     def _look_up(self, op: Op) -> None:
@@ -104,22 +89,14 @@ class Stream:
         part = slice_model(ops, outputs)
         content = write_model(lower(part, self.plan))
         inputs = [self.values[tensor] for tensor in part.graphs[0].inputs]
-        self.values = {
-            t: values for t, values in self.values.items() if self.last_reads.get(t, -1) >= self.position
-        }
+        self.values = {t: values for t, values in self.values.items() if self.last_reads.get(t, -1) >= self.position}
         spent = [values for values in inputs if not any(values is kept for kept in self.values.values())]
         results: list[list] = [[None] * self.count for _ in outputs]
         has_state = any(tensor.is_variable for tensor in part.tensors())
 
-        size = sum(
-            tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant
-        )
+        size = sum(tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant)
         alike = all(value.shape == values[0].shape for values in inputs for value in values)
-        batch = (
-            min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH)
-            if alike and all(map(_keeps_rows_apart, ops))
-            else 1
-        )
+        batch = min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH) if alike and all(map(_keeps_rows_apart, ops)) else 1
 
         def work(numbers: Iterator[int]) -> None:
             session = Session(content)
@@ -149,6 +126,4 @@ def _keeps_rows_apart(op: Op) -> bool:
         return False
     if op.kind == "MEAN":
         return op.input(1).is_constant and bool((op.input(1).values % len(op.input(0).shape)).all())
-    return len({len(tensor.shape) for tensor in computed}) == 1 and (
-        not spec_of(op).weighted or len(computed) == 2
-    )
+    return len({len(tensor.shape) for tensor in computed}) == 1 and (not spec_of(op).weighted or len(computed) == 2)

@@ -45,9 +45,7 @@ class Tuner:
     def _reshape(self, plain: Candidate) -> Candidate:
         model, ranges = plain.model.clone(), plain.ranges
         # Rescaling copies every weight, and a user's estimator works on the ranges as measured.
-        keeps_channels = (
-            model.constant_bytes() > LARGE_MODEL or plain.unrunnable or self.planner.options.estimator
-        )
+        keeps_channels = model.constant_bytes() > LARGE_MODEL or plain.unrunnable or self.planner.options.estimator
         applied: dict[Tensor, Rescaling] = {}
         for graph in model.graphs:
             if not (snapshots := self.snapshots.get(graph)):
@@ -70,9 +68,7 @@ class Tuner:
             if graph in self.snapshots and all(tensor.dtype in NUMPY_TYPES for tensor in graph.tensors()):
                 planned = ((op, plan.constants.get(Use(op, 1))) for op in _own_layers(model, graph))
                 fitted[graph] = {
-                    op
-                    for op, stored in planned
-                    if stored and stored.params and op.output in self.snapshots[graph]
+                    op for op, stored in planned if stored and stored.params and op.output in self.snapshots[graph]
                 }
         _search_scales(model, plan, set().union(*fitted.values()))
         for graph, layers in fitted.items():
@@ -86,18 +82,11 @@ def _own_layers(model: Model, graph: Graph) -> list[Op]:
     """Convs and Denses whose weights no other op reads, so that changing them adds nothing to the file."""
     shared = model.shared_constants()
     layers = ((op, weighted_slots(op)) for op in graph.ops)
-    return [
-        op
-        for op, slots in layers
-        if slots and op.input(1) not in shared and not op.input(slots.input).is_constant
-    ]
+    return [op for op, slots in layers if slots and op.input(1) not in shared and not op.input(slots.input).is_constant]
 
 
 def _rescaled(snapshots: Snapshots, rescalings: Mapping[Tensor, Rescaling]) -> dict[Tensor, Snapshot]:
-    return {
-        t: snapshot.rescaled(*rescalings[t]) if t in rescalings else snapshot
-        for t, snapshot in snapshots.items()
-    }
+    return {t: snapshot.rescaled(*rescalings[t]) if t in rescalings else snapshot for t, snapshot in snapshots.items()}
 
 
 def _search_scales(model: Model, plan: Plan, refitted: set[Op]) -> None:

@@ -45,17 +45,13 @@ def error_by_depth(layers: Sequence[Layer]) -> str:
     ):
         decibels = np.clip(np.array(values, float), -_MOST_DECIBELS, _MOST_DECIBELS)
         if (known := ~np.isnan(decibels)).any():
-            axes.plot(
-                numbers[known], decibels[known], style, color=color, label=label, markersize=size, lw=1.3
-            )
+            axes.plot(numbers[known], decibels[known], style, color=color, label=label, markersize=size, lw=1.3)
     axes.set_xlim(0.5 - len(layers) / 60, len(layers) * 61 / 60 + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_xlabel("layer number", color=_MUTED, fontsize=_FONT)
     axes.text(-0.09, 1.05, "dB", transform=axes.transAxes, color=_MUTED, fontsize=_FONT)
     axes.grid(axis="y", color=_RULE, linewidth=0.6)
-    axes.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize=_FONT, labelcolor=_INK
-    )
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize=_FONT, labelcolor=_INK)
     return chart.svg()
 
 
@@ -75,10 +71,7 @@ def ranking(key: str, title: str, rows: Sequence[tuple[str, float, str]]) -> str
 
 
 def sensitivity_ranking(layers: Sequence[tuple[str, float]]) -> str:
-    rows = [
-        (name, float(np.clip(sqnr, -_MOST_DECIBELS, _MOST_DECIBELS)), f"{sqnr:.1f} dB")
-        for name, sqnr in layers
-    ]
+    rows = [(name, float(np.clip(sqnr, -_MOST_DECIBELS, _MOST_DECIBELS)), f"{sqnr:.1f} dB") for name, sqnr in layers]
     return ranking("sensitive", "The layers with the lowest SQNR", rows)
 
 
@@ -120,9 +113,7 @@ def visible(text: str) -> str:
 def shorten(text: str, columns: int) -> str:
     """Cut out the middle: a name starts with its number and ends with what sets it apart."""
     text = visible(text)
-    widths = np.array(
-        [2 if unicodedata.east_asian_width(c) in "WF" else 1.3 if c.isupper() else 1 for c in text]
-    )
+    widths = np.array([2 if unicodedata.east_asian_width(c) in "WF" else 1.3 if c.isupper() else 1 for c in text])
     if widths.sum() <= columns:
         return text
     head = np.searchsorted(widths.cumsum(), columns // 3, "right")
@@ -131,9 +122,7 @@ def shorten(text: str, columns: int) -> str:
 
 
 class _Chart:
-    def __init__(
-        self, key: str, title: str, width: int, height: int, margins: tuple[int, int, int, int]
-    ) -> None:
+    def __init__(self, key: str, title: str, width: int, height: int, margins: tuple[int, int, int, int]) -> None:
         self.key, self.title = key, title
         self.texts: dict[str, tuple[str, str]] = {}
         self.figure = Figure(figsize=(width / 72, height / 72))

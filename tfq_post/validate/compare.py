@@ -49,11 +49,7 @@ class Comparison:
 
 
 def compare_outputs(
-    names: Sequence[str],
-    samples: Sequence[Sample],
-    expected: Outputs,
-    actual: Outputs,
-    metric: Metric | None = None,
+    names: Sequence[str], samples: Sequence[Sample], expected: Outputs, actual: Outputs, metric: Metric | None = None
 ) -> Comparison:
     numeric = [i for i, value in enumerate(expected[0]) if value.dtype.kind in "biuf"]
     signal, noise = np.zeros((2, len(samples), len(names)))
@@ -62,17 +58,11 @@ def compare_outputs(
         pairs = [_comparable(want[i], got[i]) for want, got in zip(expected, actual)]
         signal[:, i] = [energy(want) for want, _ in pairs]
         noise[:, i] = [energy(got - want) for want, got in pairs]
-        scores.append(
-            _score(names[i], pairs, signal[:, i].sum(), noise[:, i].sum(), expected[0][i].dtype.kind == "f")
-        )
+        scores.append(_score(names[i], pairs, signal[:, i].sum(), noise[:, i].sum(), expected[0][i].dtype.kind == "f"))
     changed = []
     for index in np.argsort(-noise.sum(1), kind="stable")[:_MOST_CHANGED].tolist():
-        classes = [
-            _top_class(outputs[index][numeric[0]]) if numeric else None for outputs in (expected, actual)
-        ]
-        changed.append(
-            ChangedSample(samples[index].number, sqnr(signal[index].sum(), noise[index].sum()), *classes)
-        )
+        classes = [_top_class(outputs[index][numeric[0]]) if numeric else None for outputs in (expected, actual)]
+        changed.append(ChangedSample(samples[index].number, sqnr(signal[index].sum(), noise[index].sum()), *classes))
     score = _metric_score(metric, samples, expected, actual) if metric else None
     uncertainty = noise.sum(1).std() * len(samples) ** 0.5 / max(noise.sum(), 1e-300)
     return Comparison(scores, float(signal.sum()), float(noise.sum()), score, changed, float(uncertainty))
@@ -81,11 +71,7 @@ def compare_outputs(
 def _comparable(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Both as floats of one shape. Where the float model gives no finite value, there is nothing to match."""
     want = expected.astype(np.float32, copy=False)
-    got = (
-        actual.astype(np.float32, copy=False).reshape(want.shape)
-        if actual.size == want.size
-        else np.zeros_like(want)
-    )
+    got = actual.astype(np.float32, copy=False).reshape(want.shape) if actual.size == want.size else np.zeros_like(want)
     finite = np.isfinite(want)
     return (want, got) if finite.all() else (np.where(finite, want, 0), np.where(finite, got, 0))
 
@@ -101,9 +87,7 @@ def _score(
         agreement = _share(pairs, lambda values: values.argmax(-1))
     largest = max(float(np.abs(got - want).max(initial=0)) for want, got in pairs)
     varies = [any(not np.array_equal(pair[side], pairs[0][side]) for pair in pairs) for side in (0, 1)]
-    return OutputScore(
-        name, sqnr(signal, noise), agreement, min(largest, 3e38), is_constant=varies == [True, False]
-    )
+    return OutputScore(name, sqnr(signal, noise), agreement, min(largest, 3e38), is_constant=varies == [True, False])
 
 
 def _share(pairs: list[tuple[np.ndarray, np.ndarray]], decide: Callable[[np.ndarray], np.ndarray]) -> float:
@@ -115,9 +99,7 @@ def _top_class(values: np.ndarray) -> int | None:
     return int(values.argmax()) if values.size > 1 and values.size == values.shape[-1] else None
 
 
-def labelled(
-    samples: Sequence[Sample], outputs: Outputs, position: int
-) -> tuple[np.ndarray, np.ndarray] | None:
+def labelled(samples: Sequence[Sample], outputs: Outputs, position: int) -> tuple[np.ndarray, np.ndarray] | None:
     """One output's labels and predictions, each as a single array, if every sample has a label."""
     labels = [sample.labels[position] if position < len(sample.labels) else None for sample in samples]
     predictions = [np.atleast_1d(values[position]) for values in outputs]
@@ -147,9 +129,7 @@ def choose_metric(
     return None
 
 
-def _metric_score(
-    metric: Metric, samples: Sequence[Sample], expected: Outputs, actual: Outputs
-) -> MetricScore | None:
+def _metric_score(metric: Metric, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> MetricScore | None:
     before, after = (labelled(samples, outputs, metric.output) for outputs in (expected, actual))
     if not before or not after:
         return None

@@ -45,15 +45,11 @@ def violations(content: bytes, target: Target) -> list[str]:
     found: list[str] = []
     for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
         tensors = [_read_tensor(model, graph.Tensors(index)) for index in range(graph.TensorsLength())]
-        found += [
-            f"tensor {tensor.name!r}: {problem}" for tensor in tensors for problem in _check_tensor(tensor)
-        ]
+        found += [f"tensor {tensor.name!r}: {problem}" for tensor in tensors for problem in _check_tensor(tensor)]
         for op in map(graph.Operators, range(graph.OperatorsLength())):
             code = model.OperatorCodes(op.OpcodeIndex())
             kind = OP_NAMES[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
-            inputs = [
-                tensors[index] if index >= 0 else None for index in _vector(op.InputsAsNumpy()).tolist()
-            ]
+            inputs = [tensors[index] if index >= 0 else None for index in _vector(op.InputsAsNumpy()).tolist()]
             outputs = [tensors[index] for index in _vector(op.OutputsAsNumpy()).tolist()]
             problems = _check_op(kind, code.Version(), inputs, outputs, target)
             found += [f"{kind} at {outputs[0].name if outputs else ''!r}: {problem}" for problem in problems]
@@ -89,10 +85,7 @@ def _check_tensor(tensor: _Tensor) -> Iterator[str]:
         return
     if not (np.isfinite(tensor.scale) & (tensor.scale >= np.finfo(np.float32).tiny)).all():
         yield "a scale is not a positive, normal number"
-    if tensor.scale.size != tensor.zero_point.size or tensor.scale.size not in (
-        1,
-        *tensor.shape[tensor.axis :][:1],
-    ):
+    if tensor.scale.size != tensor.zero_point.size or tensor.scale.size not in (1, *tensor.shape[tensor.axis :][:1]):
         yield "its scales do not match its channels"
     lowest, highest = LIMITS[tensor.dtype] if tensor.dtype in ("int8", "uint8") else (0, 0)
     if ((tensor.zero_point < lowest) | (tensor.zero_point > highest)).any():
@@ -109,9 +102,7 @@ def _check_op(
     spec = OPS.get(kind, OpSpec())
     operands = [tensor for tensor in inputs + outputs if tensor]
     source = inputs[spec.weighted.input if spec.weighted else 0] if inputs else None
-    weights = (
-        inputs[1] if spec.weighted or kind == "BATCH_MATMUL" else source if kind == "DEQUANTIZE" else None
-    )
+    weights = inputs[1] if spec.weighted or kind == "BATCH_MATMUL" else source if kind == "DEQUANTIZE" else None
     if source and weights and weights.dtype in LIMITS:
         bias = inputs[spec.weighted.bias] if spec.weighted and spec.weighted.bias < len(inputs) else None
         shifted = weights.dtype != "uint8" and bool(weights.zero_point.any())
@@ -127,9 +118,7 @@ def _check_op(
     dtype = (source if spec.weighted and source else quantized[0]).dtype
     if version < spec.version(dtype) or not spec.version(dtype):
         yield f"version {version} has no {dtype} kernel"
-    if spec.shares_scale and not all(
-        t.has_params(quantized[0].scale, quantized[0].zero_point) for t in quantized
-    ):
+    if spec.shares_scale and not all(t.has_params(quantized[0].scale, quantized[0].zero_point) for t in quantized):
         yield "its operands do not share their parameters"
     if (fixed := spec.fixed_output(dtype)) and not outputs[0].has_params(fixed.scale, fixed.zero_point):
         yield f"its output must be {fixed}"

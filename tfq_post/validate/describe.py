@@ -24,13 +24,8 @@ def describe_ports(model: Model, io_type: str) -> list[Port]:
     for entry in model.entries:
         uses, producers = entry.graph.uses(), entry.graph.producers()
         prefix = f"{entry.key}/" if len(model.entries) > 1 else ""
-        inputs = [
-            ("input", n, t, [use.user for use in uses[t]])
-            for n, t in zip(entry.input_names, entry.graph.inputs)
-        ]
-        outputs = [
-            ("output", n, t, [producers.get(t)]) for n, t in zip(entry.output_names, entry.graph.outputs)
-        ]
+        inputs = [("input", n, t, [use.user for use in uses[t]]) for n, t in zip(entry.input_names, entry.graph.inputs)]
+        outputs = [("output", n, t, [producers.get(t)]) for n, t in zip(entry.output_names, entry.graph.outputs)]
         for role, name, tensor, neighbours in inputs + outputs:
             port = Port(prefix + name, role, tensor.dtype, list(tensor.signature or tensor.shape))
             if tensor.params:
@@ -38,9 +33,7 @@ def describe_ports(model: Model, io_type: str) -> list[Port]:
             elif tensor.is_float and io_type != "float":
                 floats = [op for op in neighbours if isinstance(op, Op) and op.kind not in CONVERSIONS]
                 verb = "reads" if role == "input" else "makes"
-                cause = (
-                    f"the float op {floats[0].label} in {floats[0].layer!r}" if floats else "no integer op"
-                )
+                cause = f"the float op {floats[0].label} in {floats[0].layer!r}" if floats else "no integer op"
                 port.note = f"stays float, because {cause} {verb} it"
             ports.append(port)
     return ports
@@ -81,9 +74,7 @@ def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Stat
             continue
         # Weights may arrive through a DEQUANTIZE.
         operands = [t for op in ops for t in op.operands]
-        operands += [
-            producers[t].input(0) for t in operands if t in producers and producers[t].kind == "DEQUANTIZE"
-        ]
+        operands += [producers[t].input(0) for t in operands if t in producers and producers[t].kind == "DEQUANTIZE"]
         constants = {id(t.data): t for t in operands if t.is_constant and (t.params or "float" in t.dtype)}
         weights = max((t for t in constants.values() if len(t.shape) > 1), key=lambda t: t.size, default=None)
         layer = Layer(
@@ -102,9 +93,7 @@ def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Stat
             and 0 < found.range.high - found.range.low < 1e30
         ):
             values, counts = found.histogram.points(4)
-            binned = np.histogram(
-                np.clip(values, *found.range), _HISTOGRAM_BINS, found.range, weights=counts
-            )[0]
+            binned = np.histogram(np.clip(values, *found.range), _HISTOGRAM_BINS, found.range, weights=counts)[0]
             layer.observed, layer.histogram = list(found.range), np.ceil(binned).astype(int).tolist()
         layers.append(layer)
     return layers
@@ -113,11 +102,8 @@ def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Stat
 def quantized_ports(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
     """A graph's inputs and outputs, seen from inside any adaptors."""
     readers, producers = graph.sole_readers(), graph.producers()
-    inputs = [
-        readers[t].output if t in readers and readers[t].kind == "QUANTIZE" else t for t in graph.inputs
-    ]
+    inputs = [readers[t].output if t in readers and readers[t].kind == "QUANTIZE" else t for t in graph.inputs]
     outputs = [
-        producers[t].input(0) if t in producers and producers[t].kind == "DEQUANTIZE" else t
-        for t in graph.outputs
+        producers[t].input(0) if t in producers and producers[t].kind == "DEQUANTIZE" else t for t in graph.outputs
     ]
     return inputs, outputs

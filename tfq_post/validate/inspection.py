@@ -33,10 +33,7 @@ def inspection_text(model: Model, size: int, with_ops: bool) -> str:
         *port_rows(describe_ports(model, "float")),
         ("ops", ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())),
         ("float ops", str(sum(touches_float(op) and op.kind not in CONVERSIONS for op in model.ops()))),
-        (
-            "metadata",
-            ", ".join([*model.metadata, *(member.filename for member, _ in model.attachments)]) or "none",
-        ),
+        ("metadata", ", ".join([*model.metadata, *(member.filename for member, _ in model.attachments)]) or "none"),
     ]
     layers = [
         (
@@ -49,8 +46,6 @@ def inspection_text(model: Model, size: int, with_ops: bool) -> str:
         for layer in describe_layers(model, {}, None)
     ]
     table = (
-        printable(model_text(model))
-        if with_ops
-        else render_table(layers, ("layer", "ops", "type", "weights", "range"))
+        printable(model_text(model)) if with_ops else render_table(layers, ("layer", "ops", "type", "weights", "range"))
     )
     return f"{render_table(rows)}\n\n{table}"

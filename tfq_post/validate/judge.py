@@ -37,9 +37,7 @@ class Judge:
         self.reference, self.interfaces = reference, interfaces
         self.asked_metric, self.compiled_metric = asked_metric, compiled_metric
 
-    def run(
-        self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack"
-    ) -> Outputs:
+    def run(self, written: Written, entry: int, samples: Sequence[Sample], kernels: str = "xnnpack") -> Outputs:
         sequences = {(kernels, *map(id, sequence)): sequence for sequence in sequences_of(samples)}
         if fresh := {key: sequence for key, sequence in sequences.items() if key not in written.known}:
             pending = [sample for sequence in fresh.values() for sample in sequence]
@@ -47,9 +45,7 @@ class Judge:
             with stage("Validating", len(pending)) as advance:
                 outputs = iter(runner.run(pending, advance))
             written.known.update({key: (part, [next(outputs) for _ in part]) for key, part in fresh.items()})
-        return [
-            each for part in sequences_of(samples) for each in written.known[(kernels, *map(id, part))][1]
-        ]
+        return [each for part in sequences_of(samples) for each in written.known[(kernels, *map(id, part))][1]]
 
     def expected(self, entry: int, samples: Sequence[Sample]) -> Outputs:
         return self.run(self.reference, entry, samples)
@@ -63,13 +59,9 @@ class Judge:
                 total += self.compare(entry, drawn, self.run(written, entry, drawn, kernels), with_metric)
         return total
 
-    def compare(
-        self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool
-    ) -> Comparison:
+    def compare(self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool) -> Comparison:
         expected = self.expected(entry, samples)
-        metric = (
-            choose_metric(self.asked_metric, self.compiled_metric, samples, expected) if with_metric else None
-        )
+        metric = choose_metric(self.asked_metric, self.compiled_metric, samples, expected) if with_metric else None
         names = self.reference.model.entries[entry].output_names
         prefix = f"{self.reference.model.entries[entry].key}/" if len(self.interfaces) > 1 else ""
         return compare_outputs([prefix + name for name in names], samples, expected, actual, metric)

@@ -65,9 +65,7 @@ class Metric:
     def guessed(labels: np.ndarray, predictions: np.ndarray, output: int) -> Metric | None:
         if _are_class_numbers(labels, predictions):
             whole = (labels == np.rint(labels.astype(float))).all()
-            return (
-                Metric.named("accuracy", output) if whole and labels.max() < predictions.shape[-1] else None
-            )
+            return Metric.named("accuracy", output) if whole and labels.max() < predictions.shape[-1] else None
         if labels.size != predictions.size:
             return None
         return Metric.named("accuracy" if np.isin(labels, (0, 1)).all() else "mae", output)

@@ -196,16 +196,7 @@ def _runtime(check: RuntimeCheck) -> str:
 
 
 def _layer_table(layers: _Numbered) -> str:
-    header: tuple[str, ...] = (
-        ">#",
-        "*Layer",
-        "Ops",
-        "Output",
-        ">Weight bits",
-        ">Bytes",
-        ">Range",
-        ">Alone, dB",
-    )
+    header: tuple[str, ...] = (">#", "*Layer", "Ops", "Output", ">Weight bits", ">Bytes", ">Range", ">Alone, dB")
     header += (">Accumulated, dB", "*Reason")
     rows = [
         (
@@ -223,9 +214,7 @@ def _layer_table(layers: _Numbered) -> str:
         for number, layer in layers
     ]
     table = _table(header, rows)
-    return (
-        table and f"<section><details><summary>All layers ({len(rows)})</summary>{table}</details></section>"
-    )
+    return table and f"<section><details><summary>All layers ({len(rows)})</summary>{table}</details></section>"
 
 
 def _section(title: str, lead: str, content: str) -> str:

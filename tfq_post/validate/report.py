@@ -134,9 +134,7 @@ class Report:
 def check_suffix(path: PathLike) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
-        raise QuantizationError(
-            f"A report is saved as .html, .json or .txt, and {str(path)!r} is none of them."
-        )
+        raise QuantizationError(f"A report is saved as .html, .json or .txt, and {str(path)!r} is none of them.")
     return suffix
 
 

@@ -21,12 +21,7 @@ _WORTH_A_THREAD = 1 << 21
 
 class Runner:
     def __init__(
-        self,
-        content: bytes | Path,
-        model: Model,
-        entry_number: int,
-        interface: Interface,
-        kernels: str = "xnnpack",
+        self, content: bytes | Path, model: Model, entry_number: int, interface: Interface, kernels: str = "xnnpack"
     ) -> None:
         """`model` is `content` as read, or as it was written."""
         self.content, self.interface, self.kernels, self.threads = content, interface, kernels, 1
@@ -63,9 +58,7 @@ class Runner:
                     results[position].append([decode(value, port) for value, port in zip(raw, ports)])
                     advance()
 
-        share_out(
-            work, len(sequences), self.workers if self.activations * len(samples) > _WORTH_A_THREAD else 1
-        )
+        share_out(work, len(sequences), self.workers if self.activations * len(samples) > _WORTH_A_THREAD else 1)
         return [outputs for sequence in results for outputs in sequence]
 
     def _inputs(self, sample: Sample, previous: list[np.ndarray]) -> list[np.ndarray]:

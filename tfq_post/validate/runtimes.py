@@ -47,23 +47,17 @@ class RuntimeChecks:
     def _scored(self, runtime: str, samples: Sequence[Sample], outputs: Outputs) -> RuntimeCheck:
         own = self.judge.compare(0, samples, outputs, with_metric=False).sqnr
         usual = self.judge.score(self.written, {0: samples}).sqnr
-        if (
-            (own < min(usual - _WORSE_BY, _GOOD_ENOUGH)
-            and len(samples) > 1)
-            or own < min(usual - 2 * _WORSE_BY, 3)
-        ):
-            message = f"On {runtime} the file gives {own:.1f} dB, against {usual:.1f} dB with XNNPACK on the same samples."
-            self.findings.append(
-                Finding("runtime_disagrees", "warning", message, "Do not ship it for that runtime.")
+        if (own < min(usual - _WORSE_BY, _GOOD_ENOUGH) and len(samples) > 1) or own < min(usual - 2 * _WORSE_BY, 3):
+            message = (
+                f"On {runtime} the file gives {own:.1f} dB, against {usual:.1f} dB with XNNPACK on the same samples."
             )
+            self.findings.append(Finding("runtime_disagrees", "warning", message, "Do not ship it for that runtime."))
         return RuntimeCheck(runtime, True, own, f"{len(samples)} sample{'s' * (len(samples) > 1)}")
 
     def _reference_kernels(self) -> RuntimeCheck:
         runtime = "reference kernels"
         if any(tensor.params and tensor.params.block for tensor in self.written.model.tensors()):
-            message = (
-                "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them."
-            )
+            message = "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them."
             self.findings.append(
                 Finding("needs_xnnpack", "note", message, "For other runtimes use scheme='subchannel'.")
             )
@@ -87,17 +81,13 @@ class RuntimeChecks:
         assert isinstance(self.written.content, bytes)
         inputs = [sample.filled(graph.inputs) for sample in samples]
         restarts = [not sample.continues for sample in samples]
-        run = micro.run_in_micro(
-            self.written.content, inputs, restarts, len(graph.outputs), _ample_arena(model)
-        )
+        run = micro.run_in_micro(self.written.content, inputs, restarts, len(graph.outputs), _ample_arena(model))
         if run.failure:
             raise QuantizationError(
                 f"tflite-micro cannot run the quantized model: {run.failure} {_layer_hint(model, run.failure)}"
                 "Replace that layer, or use target='litert'."
             )
-        outputs = [
-            [decode(value, port) for value, port in zip(values, graph.outputs)] for values in run.outputs
-        ]
+        outputs = [[decode(value, port) for value, port in zip(values, graph.outputs)] for values in run.outputs]
         check = self._scored(runtime, samples, outputs)
         reference = self.judge.run(self.written, 0, samples, "builtin" if _has_elu(model) else "reference")
         steps = [port.params.step if port.params else 1.0 for port in graph.outputs]
@@ -107,9 +97,7 @@ class RuntimeChecks:
             for a, b, step in zip(*pair, steps)
         )
         gap = max(float(part.max(initial=0)) for part in gaps)
-        check.detail += (
-            f", within {gap:.0f} steps of LiteRT's reference kernels; arena {run.arena_bytes or 0:,} bytes"
-        )
+        check.detail += f", within {gap:.0f} steps of LiteRT's reference kernels; arena {run.arena_bytes or 0:,} bytes"
         check.arena_bytes, check.resolver = run.arena_bytes, resolver_lines(model)
         return check
 
@@ -120,17 +108,13 @@ class RuntimeChecks:
         compiled = vela.compile_with_vela(self.written.content)
         on_cpu = [f"{op.layer} ({op.label})" for op in compiled.ops() if op.custom_code != vela.NPU_OP]
         where = (
-            f"{len(on_cpu)} ops fall back to the CPU: {', '.join(on_cpu[:6])}"
-            if on_cpu
-            else "every op runs on the NPU"
+            f"{len(on_cpu)} ops fall back to the CPU: {', '.join(on_cpu[:6])}" if on_cpu else "every op runs on the NPU"
         )
         return RuntimeCheck("Vela", True, detail=f"on {vela.ACCELERATOR}, {where}", cpu_ops=on_cpu)
 
     def _missing(self, runtime: str, extra: str, resolver: list[str]) -> RuntimeCheck:
         message = f"The file was not checked with {runtime}, which is not installed."
-        self.findings.append(
-            Finding("runtime_missing", "warning", message, f"Install tfq_post's [{extra}] extra.")
-        )
+        self.findings.append(Finding("runtime_missing", "warning", message, f"Install tfq_post's [{extra}] extra."))
         return RuntimeCheck(runtime, False, detail="not installed", resolver=resolver)
 
 

@@ -54,10 +54,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "calibrated on", f"{report.calibration_samples:,} samples"
     if report.tuning:
         yield "tuning", report.tuning
-    yield (
-        "validated on",
-        f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}",
-    )
+    yield ("validated on", f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}")
     if metric := report.metric:
         yield metric.name, f"{metric.original:.4f} float, {metric.quantized:.4f} quantized"
     for output in report.outputs:
@@ -76,10 +73,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
 def port_rows(ports: Iterable[Port]) -> Iterator[tuple[str, str]]:
     for port in ports:
         params = "" if port.scale is None else f", scale {port.scale:.6g}, zero point {port.zero_point}"
-        yield (
-            f"{port.role} type",
-            f"{port.name}: {port.dtype}{port.shape}{params}{port.note and f' ({port.note})'}",
-        )
+        yield (f"{port.role} type", f"{port.name}: {port.dtype}{port.shape}{params}{port.note and f' ({port.note})'}")
 
 
 def _detail_rows(report: Report) -> Iterator[tuple[str, str]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tfq_post.calibration import Calibration
-from tfq_post.job import Job
+from tfq_post.flow.calibration import Calibration
+from tfq_post.flow.job import Job
 from tfq_post.plan.planner import Planner
 from tfq_post.progress import stage
 from tfq_post.runtime.image import LARGE_MODEL
@@ -31,9 +31,7 @@ class CandidateBuilder:
 
     def build(self, planner: Planner) -> Candidate:
         job, ranges = self.job, self.calibration.ranges
-        plain = Candidate(
-            job.model, ranges, planner.plan(job.model, ranges), job.options.io_type, job.unrunnable
-        )
+        plain = Candidate(job.model, ranges, planner.plan(job.model, ranges), job.options.io_type, job.unrunnable)
         if not job.options.tune or job.options.scheme == "float16":
             return plain
         # SciPy takes a moment to load, which a run without tuning is spared.
@@ -43,9 +41,7 @@ class CandidateBuilder:
         if not self.calibration.snapshots:
             return replace(
                 tuner.search_scales(plain),
-                tuning="little, for want of samples"
-                if job.options.wants_four_bits
-                else "none, for want of samples",
+                tuning="little, for want of samples" if job.options.wants_four_bits else "none, for want of samples",
             )
         samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in job.samples("guarding").items()}
         # Tuning leaves a core idle much of the time; a large model has no memory to spare for using it.

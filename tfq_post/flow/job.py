@@ -8,16 +8,16 @@ from typing import Any
 
 from tfq_post.calibrate.batches import replayable
 from tfq_post.calibrate.samples import Sample
-from tfq_post.feeds import Feed, draw_feeds
+from tfq_post.flow.feeds import Feed, draw_feeds
+from tfq_post.flow.keras_link import KerasLink
+from tfq_post.flow.prepare import normalize, simplify, unrunnable_ops
+from tfq_post.flow.source import Source, check_float, open_source
 from tfq_post.graph.model import Graph, Model, Op
 from tfq_post.graph.slices import without_ops
 from tfq_post.graph.write import write_model
-from tfq_post.keras_link import KerasLink
 from tfq_post.ops.targets import Target, target_for
 from tfq_post.options import Options
 from tfq_post.plan.planner import Planner
-from tfq_post.prepare import normalize, simplify, unrunnable_ops
-from tfq_post.source import Source, check_float, open_source
 from tfq_post.validate.judge import Judge, Written
 from tfq_post.validate.records import Finding
 
@@ -70,13 +70,9 @@ def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Jo
     data = peeked.resumed() if peeked is not data else data
     check_float(source)
     graph = normalize(source.model, options)
-    calibrates = options.statistics is None and (
-        options.is_integer or (options.tune and options.scheme != "float16")
-    )
+    calibrates = options.statistics is None and (options.is_integer or (options.tune and options.scheme != "float16"))
     feeds = draw_feeds(graph, data, options, calibrates, judges)
-    simplify(
-        graph, {key: feed.calibration or feed.validation for key, feed in feeds.items()}, options, target
-    )
+    simplify(graph, {key: feed.calibration or feed.validation for key, feed in feeds.items()}, options, target)
     job = Job(options, target, source, graph, feeds, unrunnable_ops(graph))
     if source.keras and not job.unrunnable:
         job.keras = KerasLink(source.keras, graph, next(iter(feeds.values())))

@@ -53,7 +53,7 @@ def open_source(model: Any, data: Any, options: Options) -> Source:
         graph, keras_model = export(model, data, options)
     content = write_model(graph)
     return Source(
-        read_model(content), content, len(content), keras_model, keras_model and compiled_metric(keras_model)
+        read_model(content), content, len(content), keras_model, compiled_metric(keras_model) if keras_model else None
     )
 
 

@@ -39,9 +39,7 @@ def normalize(source: Model, options: Options) -> Model:
     return model
 
 
-def simplify(
-    model: Model, examples: Mapping[Graph, Sequence[Sample]], options: Options, target: Target
-) -> None:
+def simplify(model: Model, examples: Mapping[Graph, Sequence[Sample]], options: Options, target: Target) -> None:
     """The passes that need true shapes."""
     fold_float16(model)
     _settle_shapes(model, examples)
@@ -72,9 +70,7 @@ def unrunnable_ops(model: Model) -> dict[Op, str]:
     """Custom ops that the interpreter lacks, and all that depends on them, each with the reason."""
     missing = [op for op in model.ops() if op.kind == "CUSTOM" and not is_registered(op)]
     reason = (
-        f"it follows the custom op {missing[0].custom_code!r}, which cannot be run to calibrate it"
-        if missing
-        else ""
+        f"it follows the custom op {missing[0].custom_code!r}, which cannot be run to calibrate it" if missing else ""
     )
     return dict.fromkeys(downstream(model, missing), reason)
 
@@ -83,9 +79,7 @@ def _settle_shapes(model: Model, examples: Mapping[Graph, Sequence[Sample]]) -> 
     """Stored shapes can be stale. LiteRT recomputes them, but other runtimes trust them."""
     for entry in without_ops(model, unrunnable_ops(model)).entries:
         graph = entry.graph
-        must_run = any(t.is_dynamic for t in graph.inputs) or any(
-            op.kind in _SHAPES_AT_RUN_TIME for op in graph.ops
-        )
+        must_run = any(t.is_dynamic for t in graph.inputs) or any(op.kind in _SHAPES_AT_RUN_TIME for op in graph.ops)
         runnable = must_run and not any(op.kind == "CALL_ONCE" for op in graph.ops)
         inputs = examples[graph][0].filled(graph.inputs) if runnable else None
         open_axes = {axis for t in graph.inputs for axis, size in enumerate(t.signature or ()) if size < 0}

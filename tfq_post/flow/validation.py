@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from tfq_post.calibration import Calibration
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
-from tfq_post.feeds import RANDOM
-from tfq_post.job import Job
+from tfq_post.flow.calibration import Calibration
+from tfq_post.flow.feeds import GIVEN, RANDOM
+from tfq_post.flow.job import Job
 from tfq_post.tune.budget import Outcome, goal_text, is_met
 from tfq_post.tune.candidate import Candidate
 from tfq_post.tune.sensitivity import Sensitivity
 from tfq_post.validate import findings
 from tfq_post.validate.conformance import violations
 from tfq_post.validate.describe import describe_float_ops, describe_layers, describe_ports, quantized_ports
+from tfq_post.validate.plan_findings import plan_findings
 from tfq_post.validate.records import Budget, Finding
 from tfq_post.validate.report import Report
 from tfq_post.validate.runtimes import RuntimeChecks
@@ -77,18 +78,15 @@ def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Findin
     for number, (feed, entry) in enumerate(zip(job.feeds.values(), entries)):
         if job.options.is_integer and feed.validation_origin != RANDOM:
             inputs, outputs = quantized_ports(entry.graph)
-            calibration = feed.ordinary if feed.validation_origin == "validation_data" else []
+            calibration = feed.ordinary if feed.validation_origin == GIVEN else []
             yield from findings.input_findings(feed.interface, inputs, calibration, feed.validation)
-            yield from findings.output_saturation(
-                entry.output_names, outputs, job.judge.expected(number, feed.validation)
-            )
+            yield from findings.output_findings(entry, outputs, job.judge.expected(number, feed.validation))
         if feed.calibration:
             yield from findings.wild_findings(feed.wild, feed.interface, job.options.tune)
-    yield from findings.clash_findings(candidate.model, candidate.plan)
+    yield from plan_findings(candidate.model, candidate.plan)
     yield from findings.outcome_findings(report)
-    yield from findings.weight_findings(candidate.model, candidate.plan)
     if missing := [op for op in job.unrunnable if op.kind == "CUSTOM"]:
-        message = f"The interpreter lacks the custom op {missing[0].custom_code!r}: nothing from there on was run or measured."
+        message = f"The interpreter lacks the custom op {missing[0].custom_code!r}: nothing from there on was run."
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")
 
 

@@ -12,7 +12,7 @@ from tfq_post.affine import Range
 from tfq_post.calibrate.bind import bind, first_unmatched, has_fake_quant, label_layers
 from tfq_post.calibrate.samples import Sample
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.feeds import Feed
+from tfq_post.flow.feeds import Feed
 from tfq_post.graph.model import Model
 from tfq_post.progress import stage
 from tfq_post.validate.compare import compare_outputs
@@ -54,9 +54,7 @@ class KerasLink:
 
     def with_layer_ranges(self, statistics: Statistics, samples: Sequence[Sample]) -> Statistics:
         """The statistics, with each bound tensor's min and max as the Keras model itself gives them."""
-        numbers = {
-            tensor: number for number, tensor in self.bound.items() if tensor.key in statistics.tensors
-        }
+        numbers = {tensor: number for number, tensor in self.bound.items() if tensor.key in statistics.tensors}
         if not numbers or self.findings:
             return statistics
         extremes = self.watcher.extremes(list(numbers.values()))
@@ -69,9 +67,6 @@ class KerasLink:
         for tensor, low, high in zip(numbers, np.min(found, 0)[0].tolist(), np.max(found, 0)[1].tolist()):
             exported = tensors[tensor.key]
             # Two tensors can be equal on the probes and differ later, as before and after an idle clamp.
-            if (
-                max(abs(low - exported.range.low), abs(high - exported.range.high))
-                <= 1e-3 * exported.range.span
-            ):
+            if max(abs(low - exported.range.low), abs(high - exported.range.high)) <= 1e-3 * exported.range.span:
                 tensors[tensor.key] = replace(exported, range=Range(low, high))
         return replace(statistics, tensors=tensors)

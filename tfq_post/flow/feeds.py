@@ -42,9 +42,7 @@ class Feed:
         return [sample for sample in self.calibration if sample.number not in numbers]
 
 
-def draw_feeds(
-    model: Model, data: Any, options: Options, calibrates: bool, judges: bool = True
-) -> dict[Graph, Feed]:
+def draw_feeds(model: Model, data: Any, options: Options, calibrates: bool, judges: bool = True) -> dict[Graph, Feed]:
     """Unless it `calibrates`, all of `data` can validate; unless it `judges`, none is held out."""
     spool, feedback, feeds = Spool(), resolve_state(model, options.state), {}
     calibration_data = _by_entry(model, data, "data")
@@ -56,9 +54,7 @@ def draw_feeds(
             drawn = in_canonical_order(Drawer(feed.interface, spool).draw(given, options.samples))
             feed.wild = find_wild(drawn)
         if (given := validation_data.get(entry.graph)) is not None:
-            feed.validation = Drawer(feed.interface, spool).draw(
-                given, options.validation_samples, "validation_data"
-            )
+            feed.validation = Drawer(feed.interface, spool).draw(given, options.validation_samples, "validation_data")
             feed.calibration, feed.held_out = drawn if calibrates else [], in_canonical_order(feed.validation)
             feed.validation_origin = GIVEN
         elif drawn:
@@ -95,11 +91,7 @@ def _divide(feed: Feed, drawn: list[Sample], calibrates: bool, judges: bool) -> 
 def _by_entry(model: Model, data: Any, what: str) -> dict[Graph, Any]:
     graphs = {signature.key: signature.graph for signature in model.signatures}
     entries = model.entries
-    keyed = (
-        isinstance(data, Mapping)
-        and data
-        and (len(entries) > 1 or not set(data) & set(entries[0].input_names))
-    )
+    keyed = isinstance(data, Mapping) and data and (len(entries) > 1 or not set(data) & set(entries[0].input_names))
     if keyed and set(data) <= set(graphs):
         return {graphs[key]: value for key, value in data.items()}
     if len(entries) > 1 and data is not None:

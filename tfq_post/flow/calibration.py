@@ -15,8 +15,8 @@ from tfq_post.calibrate.samples import Sample
 from tfq_post.calibrate.snapshots import Snapshots
 from tfq_post.calibrate.statistics import Statistics, fingerprint
 from tfq_post.errors import QuantizationError
+from tfq_post.flow.job import Job
 from tfq_post.graph.model import Graph, Model, Tensor
-from tfq_post.job import Job
 from tfq_post.ops.table import spec_of
 from tfq_post.options import Options
 from tfq_post.plan.hazards import index_carriers
@@ -43,9 +43,7 @@ def calibrate(job: Job) -> Calibration:
     ranges = estimate_ranges(job.model, calibration.statistics, options)
     if options.is_integer:
         known = {
-            t: extent
-            for t in job.model.tensors()
-            if t.is_activation and (extent := ranges.free(t, options.scheme))
+            t: extent for t in job.model.tensors() if t.is_activation and (extent := ranges.free(t, options.scheme))
         }
         lowest, highest = LIMITS[options.scheme]
         masked = shrink_masks(job.model, known, highest - lowest)
@@ -105,9 +103,7 @@ def estimate_ranges(model: Model, statistics: Statistics | None, options: Option
     if statistics and options.is_integer:
         lowest, highest = LIMITS[options.scheme]
         estimator = ESTIMATORS[options.estimator or "minmax"]
-        found = (
-            (tensor, statistics.tensors.get(tensor.key)) for tensor in model.tensors() if tensor.is_activation
-        )
+        found = ((tensor, statistics.tensors.get(tensor.key)) for tensor in model.tensors() if tensor.is_activation)
         measured = {tensor: estimator(seen, highest - lowest) for tensor, seen in found if seen}
         for tensor in (op.output for op in model.ops() if spec_of(op).fixed and op.output in measured):
             values, counts = statistics.tensors[tensor.key].histogram.points()
@@ -127,14 +123,11 @@ def check_needs(job: Job) -> None:
     if options.has_accuracy_budget and not held_out:
         raise QuantizationError("An accuracy budget needs samples to measure it on. Give validation_data.")
     if options.max_drop is not None and not any(label is not None for label in held_out[0].labels):
-        raise QuantizationError(
-            "max_drop needs labels: give (x, y) as validation_data. Without labels, use min_sqnr."
-        )
+        raise QuantizationError("max_drop needs labels: give (x, y) as validation_data. Without labels, use min_sqnr.")
     has_fallback = options.statistics is not None or options.default_range or options.ranges
     needs_ranges = options.is_integer and any(tensor.is_activation for tensor in job.model.tensors())
     if needs_ranges and not has_fallback and not has_fake_quant(job.model):
         names = [name for feed in job.feeds.values() for name in feed.entry.input_names]
         require_samples(
-            job,
-            f"Without a default_range, finding the range of {''.join(map(repr, names[:1]))} and the other tensors",
+            job, f"Without a default_range, finding the range of {''.join(map(repr, names[:1]))} and the other tensors"
         )

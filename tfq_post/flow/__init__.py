@@ -1,0 +1,1 @@
+"""The steps of one run, which `pipeline` strings together."""

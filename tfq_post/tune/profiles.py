@@ -1,0 +1,82 @@
+"""Each activation, channel by channel: where its values lie, and how much noise in it matters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfq_post.calibrate.snapshots import Snapshot
+from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.ops.table import is_grouped, weighted_slots
+from tfq_post.tune.channels import Channels
+from tfq_post.tune.tails import balanced_ends
+
+PROFILE_ROWS = 512
+
+
+@dataclass
+class Profile:
+    ids: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+    variance: np.ndarray
+    live_share: np.ndarray  # how often a channel is not clamped to zero
+    importance: np.ndarray  # the downstream effect of a unit of noise
+
+
+def profile_channels(graph: Graph, channels: Channels, snapshots: Mapping[Tensor, Snapshot]) -> dict[Tensor, Profile]:
+    seen = {t: _summary(t, ids, snapshots[t]) for t, ids in channels.ids.items() if t in snapshots}
+    _propagate_importance(graph, channels, seen)
+    return seen
+
+
+def _summary(tensor: Tensor, ids: np.ndarray, snapshot: Snapshot) -> Profile:
+    values = snapshot.some_rows(PROFILE_ROWS)
+    lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // len(ids), 255)
+    variance = values.var(0).astype(np.float64)
+    live = np.maximum((values != 0).mean(0), 1 / len(values))
+    return Profile(ids, lows, highs, variance, live, np.zeros(len(ids)))
+
+
+def per_channel_pair(op: Op, values: np.ndarray, reduce: np.ufunc) -> np.ndarray:
+    """Something of the weights, reduced over the taps to [outputs, inputs]; for depthwise, [outputs]."""
+    if op.kind == "DEPTHWISE_CONV_2D":
+        return reduce.reduce(values.reshape(-1, values.shape[-1]))
+    return reduce.reduce(values.reshape(len(values), -1, values.shape[-1]), axis=1)
+
+
+def _propagate_importance(graph: Graph, channels: Channels, seen: dict[Tensor, Profile]) -> None:
+    """Walk back from the outputs, taking noise in different channels to be independent."""
+    for op in reversed(graph.ops):
+        result = seen.get(op.output) if op.outputs else None
+        sources = [seen[tensor] for tensor in op.operands if tensor in seen]
+        if result is None:
+            continue
+        # Only ratios matter; normalizing keeps deep graphs from overflowing.
+        total = result.importance @ result.variance
+        if total > 0:
+            result.importance /= total
+        else:
+            result.importance += 1 / max(result.variance.sum(), 1e-30)
+        passed = result.importance * result.live_share
+        slots = weighted_slots(op)
+        if slots and sources and not is_grouped(op):
+            squares = per_channel_pair(op, np.square(op.input(slots.weights).values), np.add)
+            width = len(sources[0].ids)
+            effect = (
+                (passed * squares).reshape(width, -1).sum(1)
+                if squares.ndim == 1
+                else np.float32(passed / passed.max()) @ squares * passed.max()
+            )
+            sources[0].importance += effect if len(effect) == width else effect.mean()
+            continue
+        position = 0
+        for source in sources:
+            width = len(source.ids)
+            if op.kind == "CONCATENATION" and op in channels.carried:
+                source.importance += passed[position : position + width]
+                position += width
+            elif len(passed) % width == 0:
+                source.importance += passed.reshape(-1, width).sum(0)
