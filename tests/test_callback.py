@@ -120,3 +120,11 @@ def test_other_callbacks_follow_quantized_accuracy(tmp_path):
     assert scores[-1] == callback.result.report.metric.quantized
     assert followers[1].best == np.nanmax(scores)
     assert "quantized_sqnr" in (tmp_path / "log.csv").read_text()
+
+
+def test_an_unbuilt_model_takes_its_shapes_from_fit(tmp_path):
+    model, images = keras.Sequential([keras.layers.Conv1D(4, 2), keras.layers.Flatten()]), X.reshape(-1, 3, 2)
+    model.compile("sgd", "mse")
+    callback = QuantizeCallback(tmp_path / "m.tflite", (image for image in images))
+    model.fit(images, np.zeros((256, 8)), verbose=0, callbacks=[callback])
+    assert sqnr(model(images), callback.result.predict(images)) > 28

@@ -193,3 +193,12 @@ def test_fake_quant_layers_keep_what_they_learned(bits, per_channel):
     np.testing.assert_allclose(first.input(1).params.scale, peaks / (2 ** (bits - 1) - 1), rtol=1e-5)
     assert sqnr(model(x), result.predict(x)) > 30
     assert "'plain' had no learned range" in str(result.report)
+
+
+def test_raw_tabular_features():
+    x = normal(256, 4) * np.float32([12, 20_000, 1, 0.5]) + np.float32([40, 50_000, 2, 0.5])
+    normalization = layers.Normalization()
+    normalization.adapt(x)
+    model = keras.Sequential([keras.Input((4,), name="row"), normalization, layers.Dense(8, "relu"), layers.Dense(2)])
+    assert sqnr(model(x), quantize(model, x, io="float").predict(x)) > 28
+    assert "its feature 3 mostly lies within" in quantize(model, x).report.verdict

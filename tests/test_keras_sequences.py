@@ -10,7 +10,7 @@ from tfq_post import QuantizationError
 
 random = np.random.default_rng(0)
 RECURRENT = {
-    "lstm": lambda: layers.LSTM(16),
+    "lstm": lambda: layers.LSTM(16, dropout=0.2, recurrent_dropout=0.1),
     "gru": lambda: layers.GRU(16, return_sequences=True),
     "simple": lambda: layers.SimpleRNN(16),
     "bidirectional": lambda: layers.Bidirectional(layers.LSTM(8, return_sequences=True)),

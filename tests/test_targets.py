@@ -7,6 +7,7 @@ from graphs import Net, is_all_integer, kinds_of, mlp, ops_of, quantize, run, sm
 
 from tfq_post import QuantizationError
 from tfq_post.graph.read import read_model
+from tfq_post.graph.write import write_model
 from tfq_post.ops import micro as kernels
 from tfq_post.runtime import micro, vela
 
@@ -99,3 +100,13 @@ def test_options_for_old_runtimes():
     assert [op.input(1).params.scale.size for op in ops_of(written, "FULLY_CONNECTED")] == [1, 1]
     capped = quantize(content, x, max_op_version={"CONV_2D": 2}).report
     assert [op.layer for op in capped.float_ops] == ["stem", "pointwise"]
+
+
+def test_an_open_batch_is_fixed_for_a_microcontroller_and_other_open_sizes_are_refused():
+    content, x = small_cnn()
+    model = read_model(content)
+    model.graphs[0].inputs[0].signature = (-1, 12, 12, 3)
+    assert quantize(write_model(model), x, target="tflm").report.ports[0].shape == [1, 12, 12, 3]
+    model.graphs[0].inputs[0].signature = (1, -1, -1, 3)
+    with pytest.raises(QuantizationError, match="needs fixed shapes"):
+        quantize(write_model(model), x, target="tflm")

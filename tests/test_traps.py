@@ -161,3 +161,13 @@ def test_metadata_and_its_zip_are_kept_and_stay_true(io_type, extremes):
     assert zipfile.ZipFile(io.BytesIO(written)).read("labels.txt") == b"cat\ndog"
     assert read_model(written).metadata == {"TFLITE_METADATA": description(*extremes)}
     assert kinds_of(written).count("FULLY_CONNECTED") == 2
+
+
+@every_way
+def test_a_byte_input_stays_bytes(tune, kernels):
+    net = Net()
+    content = net.content(net.dense(net.mul(net.op("CAST", net.input(1, 32, dtype="uint8")), 1 / 255), 8))
+    x = net.random.integers(0, 256, (96, 32))
+    result = quantize(content, x, tune=tune, integer_only=True)
+    assert result.report.ports[0].dtype == "uint8"
+    assert worst_sqnr(content, result.content, x, kernels) > 32

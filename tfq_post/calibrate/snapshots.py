@@ -6,6 +6,7 @@ time step), and each sample leaves its extremes by channel and a few rows from k
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from tfq_post.ops.spec import Weighted
 from tfq_post.ops.table import weighted_slots
 
 _MOST_VALUES = 64 << 20
+# Beyond these, further samples only add to the statistics, so that memory does not grow with them.
+_ENOUGH_SAMPLES, _MOST_EXTREMES = 256, 2 << 20
 _RANGE_VALUES = 1 << 16
 _ROWS_PER_WEIGHT = 32
 _FEWEST_ROWS, _FEWEST_DEPTHWISE_ROWS = 4096, 512
@@ -72,9 +75,10 @@ def _row_positions(row_count: int, sample_count: int, kept: int) -> np.ndarray:
 
 class Snapshots(dict[Tensor, Snapshot]):
     def __init__(self, graph: Graph, sample_count: int) -> None:
-        self.sample_count = sample_count
         tensors = [t for t in graph.tensors() if t.is_activation and t.shape and t.size and not t.is_variable]
         tensors = [tensor for tensor in tensors if not tensor.signature or tensor.signature[-1] != -1]
+        channels = sum(tensor.shape[-1] for tensor in tensors)
+        self.sample_count = sample_count = min(sample_count, max(_MOST_EXTREMES // max(channels, 1), _ENOUGH_SAMPLES))
         wanted = {tensor: _RANGE_VALUES // tensor.shape[-1] for tensor in tensors}
         for op in graph.ops:
             if (slots := weighted_slots(op)) and op.output in wanted:
@@ -92,7 +96,11 @@ class Snapshots(dict[Tensor, Snapshot]):
     def record(self, indices: list[int], tensor: Tensor, values: np.ndarray) -> tuple[float, float] | None:
         """Note these samples' values, stacked, and return their extremes, which come free."""
         snapshot = self.get(tensor)
-        if snapshot is None or max(indices) >= self.sample_count:
+        wanted = bisect.bisect_left(indices, self.sample_count)
+        if snapshot is None or not wanted:
+            return None
+        if wanted < len(indices):
+            self.record(indices[:wanted], tensor, values[:wanted])
             return None
         count, channels = len(values), snapshot.recorded.shape[-1]
         if values.shape[1:][-1:] != (channels,):

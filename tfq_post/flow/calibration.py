@@ -10,6 +10,7 @@ import numpy as np
 from tfq_post.affine import LIMITS, Range
 from tfq_post.calibrate.bind import has_fake_quant
 from tfq_post.calibrate.estimators import ESTIMATORS
+from tfq_post.calibrate.features import cramped_feature
 from tfq_post.calibrate.measure import measure
 from tfq_post.calibrate.samples import Sample
 from tfq_post.calibrate.snapshots import Snapshots
@@ -50,6 +51,9 @@ def calibrate(job: Job) -> Calibration:
         exempt = {*index_carriers(job.model), *job.unrunnable}
         compared = rescale_comparisons(job.model, {**known, **ranges.pinned}, options.scheme, exempt)
         ranges = replace(ranges, measured={**ranges.measured, **masked, **compared})
+        if options.io_type == "float":
+            ports = [(t, drawn, i) for graph, drawn in calibration.samples.items() for i, t in enumerate(graph.inputs)]
+            ranges = replace(ranges, cramped_inputs={t for t, drawn, i in ports if cramped_feature(drawn, i)})
         for snapshots in calibration.snapshots.values():
             for tensor in masked:
                 snapshots.pop(tensor, None)

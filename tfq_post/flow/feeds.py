@@ -17,6 +17,8 @@ from tfq_post.plan.names import resolve_state
 # Where the validation samples came from, as the report words it.
 GIVEN, HELD_OUT, CALIBRATION, RANDOM = "validation_data", "held out", "calibration", "random"
 _ENOUGH_TO_SEARCH = 48
+# Outputs are held in memory until a metric has seen them all.
+_MOST_OUTPUT_VALUES = 1 << 26
 
 
 @dataclass
@@ -54,7 +56,9 @@ def draw_feeds(model: Model, data: Any, options: Options, calibrates: bool, judg
             drawn = in_canonical_order(Drawer(feed.interface, spool).draw(given, options.samples))
             feed.wild = find_wild(drawn)
         if (given := validation_data.get(entry.graph)) is not None:
-            feed.validation = Drawer(feed.interface, spool).draw(given, options.validation_samples, "validation_data")
+            fitting = _MOST_OUTPUT_VALUES // max(sum(tensor.size for tensor in entry.graph.outputs), 1)
+            cap = min(options.validation_samples, max(fitting, _ENOUGH_TO_SEARCH))
+            feed.validation = Drawer(feed.interface, spool).draw(given, cap, "validation_data")
             feed.calibration, feed.held_out = drawn if calibrates else [], in_canonical_order(feed.validation)
             feed.validation_origin = GIVEN
         elif drawn:

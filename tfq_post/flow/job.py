@@ -69,7 +69,7 @@ def open_job(model: Any, data: Any, options: Options, judges: bool = True) -> Jo
     source = open_source(model, peeked, options)
     data = peeked.resumed() if peeked is not data else data
     check_float(source)
-    graph = normalize(source.model, options)
+    graph = normalize(source.model, options, target)
     calibrates = options.statistics is None and (options.is_integer or (options.tune and options.scheme != "float16"))
     feeds = draw_feeds(graph, data, options, calibrates, judges)
     simplify(graph, {key: feed.calibration or feed.validation for key, feed in feeds.items()}, options, target)

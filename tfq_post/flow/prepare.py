@@ -26,10 +26,13 @@ from tfq_post.transform.share_differences import share_differences
 _SHAPES_AT_RUN_TIME = frozenset({"SHAPE", "WHILE", "IF"})
 
 
-def normalize(source: Model, options: Options) -> Model:
+def normalize(source: Model, options: Options, target: Target) -> Model:
     """The passes that need no sample."""
     model = source.clone()
     label_by_tensor_names(model)
+    for tensor in (tensor for entry in model.entries for tensor in entry.graph.inputs):
+        if target.static_shapes and tensor.signature and -1 not in tensor.signature[1:]:
+            tensor.signature = None  # an open batch size becomes the stored one
     inline_composites(model)
     fold_float16(model)
     fold_fake_quant(model, keep_ranges=options.is_integer)

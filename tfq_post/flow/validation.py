@@ -74,6 +74,8 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
 def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Finding]:
     """Causes come before their effect on accuracy, since the first warning is the verdict."""
     yield from job.findings
+    outcome = list(findings.outcome_findings(report))
+    is_poor = any(finding.code == "poor_accuracy" for finding in outcome)
     entries = candidate.testable.model.entries
     for number, (feed, entry) in enumerate(zip(job.feeds.values(), entries)):
         if job.options.is_integer and feed.validation_origin != RANDOM:
@@ -81,10 +83,12 @@ def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Findin
             calibration = feed.ordinary if feed.validation_origin == GIVEN else []
             yield from findings.input_findings(feed.interface, inputs, calibration, feed.validation)
             yield from findings.output_findings(entry, outputs, job.judge.expected(number, feed.validation))
+        if job.options.is_integer and is_poor:
+            yield from findings.cramped_findings(feed.interface, feed.ordinary)
         if feed.calibration:
             yield from findings.wild_findings(feed.wild, feed.interface, job.options.tune)
     yield from plan_findings(candidate.model, candidate.plan)
-    yield from findings.outcome_findings(report)
+    yield from outcome
     if missing := [op for op in job.unrunnable if op.kind == "CUSTOM"]:
         message = f"The interpreter lacks the custom op {missing[0].custom_code!r}: nothing from there on was run."
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")

@@ -16,6 +16,7 @@ from tfq_post.atomic import PathLike, check_writable
 from tfq_post.calibrate.batches import replayable
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
 from tfq_post.keras.export import quietly
+from tfq_post.options import parse_options
 from tfq_post.pipeline import quantize, rehearse
 from tfq_post.result import Result
 from tfq_post.validate.report import check_suffix
@@ -49,6 +50,7 @@ class QuantizeCallback(keras.callbacks.Callback):
         self.error: Exception | None = None
         self._later: list[keras.callbacks.Callback] = []
         self._log_names: list[str] = []
+        self._awaits_build = False
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         self.result = self.error = None
@@ -59,8 +61,17 @@ class QuantizeCallback(keras.callbacks.Callback):
             if self.report_path is not None:
                 check_writable(self.report_path)
                 check_suffix(self.report_path)
-        rehearse(self.model, self.data, **self.options)
+        parse_options(self.options)
         self._take_first_place()
+        # Only fit's first batch shows what shapes an unbuilt model takes.
+        self._awaits_build = not self.model.built
+        if not self._awaits_build:
+            rehearse(self.model, self.data, **self.options)
+
+    def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
+        if self._awaits_build:
+            self._awaits_build = False
+            rehearse(self.model, self.data, **self.options)
 
     def _take_first_place(self) -> None:
         """Run before the other callbacks, so that they see our logs in whatever order they were given."""

@@ -84,10 +84,11 @@ def _convert(converter: Any, options: Options) -> Model:
     except Exception as error:
         ops = sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))
         cause = f"it has no builtin op for {', '.join(ops)}" if ops else brief(error, 600)
-        advice = "Recurrent layers need dynamic_batch=False." if options.dynamic_batch else ""
+        advice = "Replace the layer at fault, or move it out of the model."
+        if any(op.startswith("TensorList") for op in ops):
+            advice = "Recurrent layers need dynamic_batch=False, and the Keras model rather than a SavedModel."
         raise QuantizationError(
-            f"The converter cannot export the model to TensorFlow Lite: {cause}. "
-            f"{advice or 'Replace the layer at fault, or move it out of the model.'}"
+            f"The converter cannot export the model to TensorFlow Lite: {cause}. {advice}"
         ) from error
     return read_model(content)
 

@@ -129,6 +129,10 @@ class KerasModel:
             for layer in self.model._flatten_layers():
                 if layer.compute_dtype in ("float16", "bfloat16"):
                     change(layer, "dtype_policy", "float32")
+                if hasattr(layer, "get_dropout_mask"):
+                    # A recurrent cell draws its masks, and so updates its seed, even at inference.
+                    change(layer, "dropout", 0.0)
+                    change(layer, "recurrent_dropout", 0.0)
                 if isinstance(layer, keras.layers.RNN):
                     shapes = getattr(layer, "_build_shapes_dict", None) or {}
                     steps = shapes.get("sequences_shape", (None, None))[1]

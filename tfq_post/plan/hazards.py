@@ -73,3 +73,20 @@ def clashing_outputs(model: Model, ranges: Ranges) -> dict[Op, str]:
                 kept[op] = "it joins outputs whose ranges are too far apart for one scale"
                 exact.update(op.outputs)
     return kept
+
+
+def input_scalers(model: Model, ranges: Ranges) -> dict[Op, str]:
+    """The first ops after a float input, where they are what brings its unlike features to one scale."""
+    uses, kept = model.uses(), dict[Op, str]()
+    for tensor in ranges.cramped_inputs:
+        chain: list[Op] = []
+        while (
+            len(uses[tensor]) == 1 and isinstance(op := uses[tensor][0].user, Op) and op.kind in ("ADD", "SUB", "MUL")
+        ):
+            if not any(operand.is_constant for operand in op.operands):
+                break
+            chain.append(op)
+            tensor = op.output
+        if any(operand.is_constant and operand.size > 1 for op in chain for operand in op.operands):
+            kept |= dict.fromkeys(chain, "it normalizes features that are too unlike to share a scale before it")
+    return kept

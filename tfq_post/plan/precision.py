@@ -8,7 +8,7 @@ from tfq_post.ops.table import float_inputs, moves_values, spec_of, touches_floa
 from tfq_post.ops.targets import Target
 from tfq_post.options import Options
 from tfq_post.plan.delicate import delicate_ops
-from tfq_post.plan.hazards import clashing_outputs, hazard, index_carriers
+from tfq_post.plan.hazards import clashing_outputs, hazard, index_carriers, input_scalers
 from tfq_post.plan.names import resolve_overrides
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
@@ -28,8 +28,10 @@ def choose_precision(
         return {op: _float_choice(asked.get(op), options) for op in ops}
     kept_float = unmeasured | index_carriers(model)
     if options.io_type == "float" and not target.integer_only:
-        kept_float |= clashing_outputs(model, ranges)
+        kept_float |= clashing_outputs(model, ranges) | input_scalers(model, ranges)
     wider = delicate_ops(model, ranges, target) if options.scheme == "int8" else {}
+    # Bytes that the model casts to float are quantized already, with a scale of 1.
+    pixels = {t for entry in model.entries for t in entry.graph.inputs if t.dtype in ("uint8", "int8")}
     choices = {}
     for op in ops:
         if op.kind == "FAKE_QUANT":
@@ -40,6 +42,8 @@ def choose_precision(
             declared = op.custom_code in options.custom_ops and asked.get(op) != "float"
             undeclared = Choice("float", 32, "a custom op that custom_ops does not declare quantized")
             choices[op] = Choice(options.scheme, 8) if declared else undeclared
+        elif op.kind == "CAST" and op.input(0) in pixels and asked.get(op) in (None, "int8", "int4"):
+            choices[op] = Choice("uint8" if options.scheme == "uint8" else "int8", 8)
         elif op in kept_float:
             choices[op] = Choice("float", 32, kept_float[op])
         elif op in wider and asked.get(op) in (None, "int4") and not hazard(op, "int16", ranges):

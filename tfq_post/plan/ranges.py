@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tfq_post.affine import Grid, Range
@@ -15,6 +15,7 @@ class Ranges:
     measured: Mapping[Tensor, Range] = field(default_factory=dict)
     defaults: Mapping[str, Range] = field(default_factory=dict)  # by the type that the tensor will get
     mean_squares: Mapping[Tensor, float] = field(default_factory=dict)  # of outputs with fixed parameters
+    cramped_inputs: Collection[Tensor] = ()  # whose features are too unlike for one scale
 
     def free(self, tensor: Tensor, dtype: str) -> Range | None:
         """The range of a tensor whose parameters nothing dictates."""

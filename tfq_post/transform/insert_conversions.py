@@ -62,11 +62,11 @@ def _drop_fake_quant(graph: Graph) -> None:
     graph.substitute(dropped)
 
 
-def add_io_adaptors(graph: Graph) -> None:
+def add_io_adaptors(graph: Graph, original: Graph) -> None:
     """Give an entry its float inputs and outputs back."""
     adaptors = []
     for slot, tensor in enumerate(graph.inputs):
-        if tensor.params:
+        if tensor.params and original.inputs[slot].is_float:
             graph.inputs[slot] = tensor.derive("float", dtype="float32", params=None)
             adaptors.append(Op("QUANTIZE", [graph.inputs[slot]], [tensor]))
     graph.ops[:0] = adaptors

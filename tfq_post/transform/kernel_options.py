@@ -12,6 +12,9 @@ def set_kernel_options(model: Model, plan: Plan) -> None:
         if op.kind in ("ADD", "SUB") and op.output.dtype == "int16" and op.output.params:
             op.options = op.options or make_options(op.kind.title())
             op.set_options(potScaleInt16=False)
+        elif op.kind == "CAST" and op.output.params:
+            op.kind, op.options = "QUANTIZE", None
+            op.input(0).store(Params(op.input(0).dtype, 1.0))
         elif op.kind == FUSED_LSTM and op.output.params:
             # The kernel reads only the last of its five intermediates: the hidden state.
             gates = [Params("int16", 2**-12)] * 4

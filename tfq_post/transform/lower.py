@@ -27,8 +27,8 @@ def lower(source: Model, plan: Plan) -> Model:
 
 def lower_for_shipping(source: Model, plan: Plan, io_type: str) -> Model:
     model = lower(source, plan)
-    for entry in model.entries:
-        add_io_adaptors(entry.graph)
+    for entry, original in zip(model.entries, source.entries):
+        add_io_adaptors(entry.graph, original.graph)
         if io_type != "float":
             strip_io_adaptors(entry.graph, io_type, plan.state_ports if entry.graph == model.graphs[0] else {})
     verify(model)

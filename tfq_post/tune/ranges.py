@@ -38,7 +38,7 @@ def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapsho
         extent = Range(*map(float, ends)).clamp(_possible(producers.get(tensor)))
         if tensor in graph.outputs or tensor in graph.inputs:
             # Users read these directly, and expect their own data to fit.
-            extent = Range.union([extent, seen])
+            extent = Range.union([extent, measured.get(tensor, seen)])
         if tensor not in graph.inputs:
             extent = _as_far_as_readers_see(extent, _readers(tensor, uses), snapshot, steps)
         measured[tensor] = extent

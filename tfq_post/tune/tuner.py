@@ -74,7 +74,7 @@ class Tuner:
         for graph, layers in fitted.items():
             runnable = replace(graph, ops=[op for op in graph.ops if op not in candidate.unrunnable])
             snapshots = _rescaled(self.snapshots[graph], candidate.rescalings)
-            refit_layers(runnable, layers, plan, self.samples[graph], snapshots)
+            refit_layers(runnable, layers, plan, self.samples[graph][: self.snapshots[graph].sample_count], snapshots)
         return candidate
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tfq_post.affine import Range
+from tfq_post.calibrate.features import cramped_feature
 from tfq_post.calibrate.samples import Interface, Sample
 from tfq_post.calibrate.split import WildSample
 from tfq_post.errors import listed
@@ -117,6 +118,19 @@ def input_findings(
             yield Finding("scale_mismatch", "warning", message, "Apply the same preprocessing to both, as in training.")
         else:
             yield from _saturation(f"input {spec.name!r}", port, values)
+
+
+def cramped_findings(interface: Interface, samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Worth saying only of a poor result: many inputs have a cramped feature that nothing depends on."""
+    for position, spec in enumerate(interface.inputs):
+        if not spec.is_state and (found := cramped_feature(samples, position)):
+            yield Finding(
+                "cramped_input",
+                "warning",
+                f"Input {spec.name!r} runs from {found.whole} on one scale, but its feature {found.feature} mostly "
+                f"lies within {found.usual}, which leaves that almost no levels.",
+                "Normalize the features before the model, or use io='float' and keep its first layer 'float'.",
+            )
 
 
 def output_findings(entry: Signature, ports: Sequence[Tensor], expected: Outputs) -> Iterator[Finding]:
