@@ -21,6 +21,7 @@ from tfq_post.tune.tails import balanced_ends
 _REARRANGEMENTS = RESHAPES | {"TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"}
 # A logit this far below the largest in its row has a probability that rounds to zero.
 _SOFTMAX_DEPTH = 7.0
+_COVERED = 0.9
 _SEARCHED_VALUES = 1 << 15
 
 
@@ -35,7 +36,14 @@ def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapsho
             continue
         steps = max(LIMITS[dtype][1] - LIMITS[dtype][0] for dtype in types)
         ends = balanced_ends(snapshot.lows.min(1), snapshot.highs.max(1), tensor.size, steps)
-        extent = Range(*map(float, ends)).clamp(_possible(producers.get(tensor)))
+        extent = Range(*map(float, ends))
+        if snapshot.rescaling:
+            # Channels were scaled to fit these very samples, which makes their joint extremes look tame.
+            lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // tensor.shape[-1], steps)
+            extent = Range.union(
+                [extent, Range(float(np.quantile(lows, 1 - _COVERED)), float(np.quantile(highs, _COVERED)))]
+            )
+        extent = extent.clamp(_possible(producers.get(tensor)))
         if tensor in graph.outputs or tensor in graph.inputs:
             # Users read these directly, and expect their own data to fit.
             extent = Range.union([extent, measured.get(tensor, seen)])

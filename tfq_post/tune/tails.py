@@ -12,6 +12,7 @@ import numpy as np
 _TAIL_SHARE = 0.1
 # Neighbouring values tend to be clipped together.
 _CLUSTER = 2
+_MOST_HEADROOM = 3
 
 
 def balanced_ends(
@@ -39,4 +40,4 @@ def _reach(squares: np.ndarray, stakes: np.ndarray) -> np.ndarray:
     odds = stakes * decay / (2 * np.maximum(np.sqrt(squares[-1]), 1e-30))
     reach = squares[0] + decay * np.log(np.maximum(odds, 1))
     # Extremes that crowd together near the top mean a bounded quantity, with nothing beyond.
-    return np.sqrt(np.minimum(reach, squares[-1] + 3 * (squares[-1] - squares[-5:][0])))
+    return np.sqrt(np.minimum(reach, squares[-1] + _MOST_HEADROOM * (squares[-1] - squares[-5:][0])))
