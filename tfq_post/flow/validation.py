@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from tfq_post.affine import Range
+from tfq_post.calibrate.histogram import Histogram
+from tfq_post.calibrate.statistics import Statistics, TensorStatistics
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
 from tfq_post.flow.calibration import Calibration
 from tfq_post.flow.feeds import GIVEN, RANDOM
@@ -24,6 +27,7 @@ from tfq_post.validate.report import Report
 from tfq_post.validate.runtimes import RuntimeChecks
 
 _ANALYSED = 48
+_DRAWN_VALUES = 1 << 14
 
 
 def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
@@ -50,7 +54,7 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
         candidate.tuning,
         describe_ports(shipped.model, options.io_type),
         describe_float_ops(shipped.model, candidate.plan.choices) if options.is_integer else [],
-        layers=describe_layers(shipped.model, candidate.plan.choices, calibration.statistics),
+        layers=describe_layers(shipped.model, candidate.plan.choices, _as_shipped(calibration, candidate)),
         changed_samples=comparison.changed,
     )
     if options.has_budget:
@@ -69,6 +73,20 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
     if options.sensitivity or outcome.alone:
         report.sensitivity()
     return report
+
+
+def _as_shipped(calibration: Calibration, candidate: Candidate) -> Statistics | None:
+    """The statistics, with the values that equalized tensors hold in the file."""
+    if calibration.statistics is None:
+        return None
+    tensors = dict(calibration.statistics.tensors)
+    for snapshots in calibration.snapshots.values():
+        for tensor in snapshots.keys() & candidate.rescalings.keys():
+            snapshot = snapshots[tensor].rescaled(*candidate.rescalings[tensor])
+            extent = Range(float(snapshot.lows.min()), float(snapshot.highs.max()))
+            histogram = Histogram.of(snapshot.some_rows(_DRAWN_VALUES // tensor.shape[-1]))
+            tensors[tensor.key] = TensorStatistics(tensor.name, extent, histogram)
+    return replace(calibration.statistics, tensors=tensors)
 
 
 def _findings(job: Job, candidate: Candidate, report: Report) -> Iterator[Finding]:

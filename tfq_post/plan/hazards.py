@@ -19,6 +19,8 @@ def hazard(op: Op, dtype: str, ranges: Ranges) -> str | None:
     spec = spec_of(op)
     if spec.weighted and not weighted_slots(op):
         return "its weights are computed at run time"
+    if spec.weighted and not op.input(spec.weighted.input).is_float:
+        return "its input is not a float"
     if op.activation not in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1") and op.kind != FUSED_LSTM:
         return f"no integer kernel fuses {op.activation}"
     if op.kind == "SUM":
