@@ -3,8 +3,10 @@
 `samples` is float32, with samples first. The peers are imported on use: call `warm_up` before timing.
 """
 
+import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +47,8 @@ def converter_from_keras(model: Any, samples: np.ndarray) -> bytes:
     job.representative_dataset = lambda: _batches(samples)
     job.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     job.inference_input_type = job.inference_output_type = tf.int8
-    return bytes(job.convert())
+    with contextlib.redirect_stdout(sys.stderr):
+        return bytes(job.convert())
 
 
 def litert_quantizer(content: bytes, samples: np.ndarray, weight_bits: int = 8) -> bytes:

@@ -202,3 +202,16 @@ def test_raw_tabular_features():
     model = keras.Sequential([keras.Input((4,), name="row"), normalization, layers.Dense(8, "relu"), layers.Dense(2)])
     assert sqnr(model(x), quantize(model, x, io="float").predict(x)) > 28
     assert "its feature 3 mostly lies within" in quantize(model, x).report.verdict
+
+
+def test_a_layer_whose_output_is_all_zero_keeps_its_name():
+    dead = layers.Dense(2, "relu", bias_initializer=keras.initializers.Constant(-100), name="dead")
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4), dead])
+    assert len(quantize(model, normal(16, 4), overrides={"dead": "float"}).report.float_ops) == 1
+
+
+def test_statistics_fit_the_model_after_a_round_trip_through_a_file(tmp_path):
+    model, x = cnn(), normal(40, 10, 10, 3)
+    model.save(tmp_path / "model.keras")
+    merged = collect_statistics(model, x[:20]).merge(collect_statistics(tmp_path / "model.keras", x[20:]))
+    assert merged == collect_statistics(model, x)

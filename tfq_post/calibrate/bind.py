@@ -100,6 +100,16 @@ def label_layers(graph: Graph, outputs: Sequence[LayerOutput], bound: dict[int, 
                 pending += op.operands
                 for each in (op, *(inner for called in called_graphs([op]) for inner in called.ops)):
                     each.layers = tuple(dict.fromkeys(names + each.layers))
+    # Values that are all zero, or that the export gets wrong, match nothing; their layers' names must still work.
+    unmatched = [name for number in _unmatched(outputs, bound) for name in outputs[number].names]
+    for op in graph.ops:
+        if op not in claimed:
+            op.layers = tuple(dict.fromkeys([*op.layers, *unmatched]))
+
+
+def _unmatched(outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> list[int]:
+    explained = {each for number in bound for each in _fused_into(number, outputs, bound)}
+    return [number for number in range(len(outputs)) if number not in explained]
 
 
 def _fused_into(number: int, outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> set[int]:
@@ -113,5 +123,4 @@ def _fused_into(number: int, outputs: Sequence[LayerOutput], bound: dict[int, Te
 
 def first_unmatched(outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> str | None:
     """The first layer that the export does not reproduce, and that was not merely fused into a later one."""
-    explained = {each for number in bound for each in _fused_into(number, outputs, bound)}
-    return next((output.names[0] for number, output in enumerate(outputs) if number not in explained), None)
+    return next((outputs[number].names[0] for number in _unmatched(outputs, bound)), None)

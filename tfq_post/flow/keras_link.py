@@ -14,6 +14,7 @@ from tfq_post.calibrate.samples import Sample
 from tfq_post.calibrate.statistics import Statistics
 from tfq_post.flow.feeds import Feed
 from tfq_post.graph.model import Model
+from tfq_post.ops.table import multiply_adds
 from tfq_post.progress import stage
 from tfq_post.validate.compare import compare_outputs
 from tfq_post.validate.records import Finding
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from tfq_post.keras.wrapper import KerasModel
 
 _PROBES = 2
+# Multiply-adds. Beyond this, Keras takes several times longer than the export to find the same ranges.
+_HEAVY_MODEL = 1e8
 _FAITHFUL_SQNR, _FAITHFUL_SQNR_WITH_FAKE_QUANT = 50.0, 20.0
 
 
@@ -55,7 +58,7 @@ class KerasLink:
     def with_layer_ranges(self, statistics: Statistics, samples: Sequence[Sample]) -> Statistics:
         """The statistics, with each bound tensor's min and max as the Keras model itself gives them."""
         numbers = {tensor: number for number, tensor in self.bound.items() if tensor.key in statistics.tensors}
-        if not numbers or self.findings:
+        if not numbers or self.findings or sum(map(multiply_adds, self.graph.ops)) > _HEAVY_MODEL:
             return statistics
         extremes = self.watcher.extremes(list(numbers.values()))
         found = []

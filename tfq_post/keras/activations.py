@@ -48,18 +48,13 @@ class LayerWatcher:
         self._result_count = len(results)
         return [*results, *self._tensors]
 
-    def _pruned(self, fetch: Callable[[list[tf.Tensor]], list[tf.Tensor]]) -> Callable:
-        with quietly():
-            return tf.function(lambda *inputs: fetch(self._function(*inputs)), autograph=False).get_concrete_function(
-                *self.wrapped.specs
-            )
-
     def probe(self, probes: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
         """Fill in each layer output's shape and fingerprint, and return the model's own outputs."""
         results: list[list[np.ndarray]] = []
         prints = [[np.zeros(0)] for _ in self.outputs]
         for probe in reversed(probes):
-            values = [tensor.numpy() for tensor in _run(self._function, probe)]
+            with _unoptimized():
+                values = [tensor.numpy() for tensor in _run(self._function, probe)]
             results.insert(0, values[: self._result_count])
             for output, parts, value in zip(self.outputs, prints, values[self._result_count :]):
                 output.shape = value.shape
@@ -74,12 +69,24 @@ class LayerWatcher:
     def extremes(self, numbers: Sequence[int]) -> Callable[[list[np.ndarray]], np.ndarray]:
         """A function from one sample to the min and max of these layer outputs, as [2, len(numbers)]."""
 
-        def reduce(values: list[tf.Tensor]) -> list[tf.Tensor]:
-            chosen = [values[self._result_count + number] for number in numbers]
-            return [tf.stack([[extreme(value) for value in chosen] for extreme in (tf.reduce_min, tf.reduce_max)])]
+        def reduce(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            values = self._function(*inputs)[self._result_count :]
+            return [tf.stack([[extreme(values[n]) for n in numbers] for extreme in (tf.reduce_min, tf.reduce_max)])]
 
-        function = self._pruned(reduce)
+        with quietly():
+            function = tf.function(reduce, autograph=False).get_concrete_function(*self.wrapped.specs)
         return lambda inputs: _run(function, inputs)[0].numpy()
+
+
+@contextmanager
+def _unoptimized() -> Iterator[None]:
+    """Optimizing a graph takes far longer than running it twice."""
+    previous = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": previous})
 
 
 def _run(function: Any, inputs: Sequence[np.ndarray]) -> list[tf.Tensor]:
@@ -122,17 +129,17 @@ def _hooked(model: keras.Model, note: Callable[[keras.Layer, tuple[str, ...], An
     previous = [vars(layer).get("call") for layer, _ in layers]
 
     def hook(layer: keras.Layer, names: tuple[str, ...], call: Callable) -> Callable:
+        # A user's own layer may branch on tensors, which works only once AutoGraph has converted it.
+        autograph = tf.__internal__.autograph
+        if not call.__module__.startswith("keras."):
+            call = autograph.tf_convert(call, autograph.control_status_ctx())
+
         @tf.autograph.experimental.do_not_convert
         def watched(*args: Any, **kwargs: Any) -> Any:
-            result = converted(*args, **kwargs)
+            result = call(*args, **kwargs)
             note(layer, names, result)
             return result
 
-        converted = (
-            tf.__internal__.autograph.tf_convert(call, tf.__internal__.autograph.control_status_ctx())
-            if not call.__module__.startswith("keras.")
-            else call
-        )
         return watched
 
     try:

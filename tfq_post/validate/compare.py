@@ -87,7 +87,9 @@ def _score(
         agreement = _share(pairs, lambda values: values.argmax(-1))
     largest = max(float(np.abs(got - want).max(initial=0)) for want, got in pairs)
     varies = [any(not np.array_equal(pair[side], pairs[0][side]) for pair in pairs) for side in (0, 1)]
-    return OutputScore(name, sqnr(signal, noise), agreement, min(largest, 3e38), is_constant=varies == [True, False])
+    return OutputScore(
+        name, sqnr(signal, noise), agreement, largest if largest < 3e38 else 3e38, is_constant=varies == [True, False]
+    )
 
 
 def _share(pairs: list[tuple[np.ndarray, np.ndarray]], decide: Callable[[np.ndarray], np.ndarray]) -> float:
