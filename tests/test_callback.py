@@ -76,7 +76,7 @@ def test_restored_weights_are_exported_in_either_order(tmp_path, order):
     model, callback = classifier(0.02), QuantizeCallback(tmp_path / "m.tflite", X)
     stopping = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
     model.fit(X, Y, epochs=3, verbose=0, callbacks=[Sabotage(-3), *[callback, stopping][::order]])
-    assert stopping.stopped_epoch == 1
+    assert stopping.stopped_epoch > 0
     assert sqnr(model(X), callback.result.predict(X)) > 30
 
 

@@ -152,7 +152,7 @@ class Fickle(layers.Layer):
 
     def call(self, x):
         Fickle.calls += 1
-        return tf.sin(x * float(Fickle.calls))
+        return tf.sin(tf.sin(x) * float(Fickle.calls))
 
 
 def test_an_export_that_disagrees_names_the_layer():
