@@ -21,11 +21,15 @@ from tfq_post.tune.channels import Channels
 from tfq_post.tune.noise import MOST_FACTOR, ActivationNoise, WeightNoise, balance
 from tfq_post.tune.profiles import PROFILE_ROWS, Profile, profile_channels
 
+# With fewer values than this in a channel, its range says more about the samples than about the channel.
+_FEWEST_VALUES = 40
+
 
 def equalize(
     graph: Graph, layers: Collection[Op], snapshots: Mapping[Tensor, Snapshot], plan: Plan, fixed: Collection[Tensor]
 ) -> dict[Tensor, Rescaling]:
-    channels = Channels(graph, layers, snapshots, fixed)
+    thin = {t for t, snapshot in snapshots.items() if len(snapshot.lows) * t.size < _FEWEST_VALUES * t.shape[-1]}
+    channels = Channels(graph, layers, snapshots, {*fixed, *thin})
     if not channels.scalable.any() and not channels.rectifiers:
         return {}
     seen = profile_channels(graph, channels, snapshots)
