@@ -9,6 +9,12 @@ import numpy as np
 # A bin is a float32's sign, exponent and top five mantissa bits: at most 3% wide.
 _DROPPED_BITS = 18
 BIN_COUNT = 1 << (32 - _DROPPED_BITS)
+# About how many of a tensor's values are counted in each run.
+VALUES_PER_RUN = 1024
+
+
+def bins_of(values: np.ndarray) -> np.ndarray:
+    return values.view(np.uint32) >> _DROPPED_BITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +24,13 @@ class Histogram:
 
     @staticmethod
     def of(values: np.ndarray) -> Histogram:
-        counts = np.bincount(values.view(np.uint32).ravel() >> _DROPPED_BITS)
-        bins = np.flatnonzero(counts)
-        return Histogram(bins, counts[bins])
+        return Histogram.counting(bins_of(values))
+
+    @staticmethod
+    def counting(bins: np.ndarray) -> Histogram:
+        counts = np.bincount(bins.ravel())
+        filled = np.flatnonzero(counts > 0)
+        return Histogram(filled, counts[filled])
 
     def __add__(self, other: Histogram) -> Histogram:
         bins = np.union1d(self.bins, other.bins)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +39,7 @@ class Snapshot:
 
     def positions(self, row_count: int) -> np.ndarray:
         """[samples, rows kept]: where the rows come from, in a tensor that has this many."""
-        return _row_positions(row_count, *self.recorded.shape[:2])
+        return row_positions(row_count, *self.recorded.shape[:2])
 
     def rows(self, samples: slice, columns: slice) -> np.ndarray:
         """[rows, channels], from these samples and these of each one's rows."""
@@ -66,7 +67,7 @@ def rows_to_fit(op: Op, slots: Weighted) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def _row_positions(row_count: int, sample_count: int, kept: int) -> np.ndarray:
+def row_positions(row_count: int, sample_count: int, kept: int) -> np.ndarray:
     """Which rows each sample gives: one at random from each of `kept` equal stretches."""
     edges = np.arange(kept + 1) * row_count // kept
     jitter = np.random.default_rng(row_count).random((sample_count, kept))
@@ -85,13 +86,24 @@ class Snapshots(dict[Tensor, Snapshot]):
                 wanted[op.output] = max(wanted[op.output], rows_to_fit(op, slots))
         kept = {t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1]) for t, rows in wanted.items()}
         total = sample_count * sum(rows * tensor.shape[-1] for tensor, rows in kept.items())
-        kept = {tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()}
+        self._lay_out({tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()})
+
+    def side_by_side(self, tensors: Sequence[Tensor]) -> np.ndarray:
+        """Move these snapshots, still empty, to one block with a row for each sample, so that one copy fills them."""
+        return self._lay_out({t: self[t].recorded.shape[1] if t in self else 0 for t in tensors})
+
+    def _lay_out(self, kept: dict[Tensor, int]) -> np.ndarray:
+        """Each row of the block has all the recorded rows, then all the lows, then all the highs."""
+        widths = [tensor.shape[-1] for tensor in kept]
+        sizes = [rows * width for rows, width in zip(kept.values(), widths)] + 2 * widths
         # One block gets huge pages from the system, which are much quicker to touch for the first time.
-        sizes = [sample_count * (rows + 2) * tensor.shape[-1] for tensor, rows in kept.items()]
-        for tensor, block in zip(kept, np.split(np.zeros(sum(sizes), np.float32), np.cumsum(sizes[:-1], dtype=int))):
-            rows = block.reshape(-1, tensor.shape[-1])
-            lows, highs, recorded = np.split(rows, [sample_count, 2 * sample_count])
-            self[tensor] = Snapshot(recorded.reshape(sample_count, -1, tensor.shape[-1]), lows, highs)
+        block = np.zeros((self.sample_count, sum(sizes)), np.float32)
+        parts = np.split(block, np.cumsum(sizes[:-1], dtype=int), axis=1)
+        for number, (tensor, rows) in enumerate(kept.items()):
+            if rows:
+                recorded, lows, highs = parts[number :: len(kept)]
+                self[tensor] = Snapshot(recorded.reshape(self.sample_count, rows, -1), lows, highs)
+        return block
 
     def record(self, indices: list[int], tensor: Tensor, values: np.ndarray) -> tuple[float, float] | None:
         """Note these samples' values, stacked, and return their extremes, which come free."""
@@ -110,7 +122,7 @@ class Snapshots(dict[Tensor, Snapshot]):
         positions = snapshot.positions(rows)[indices] + np.arange(count)[:, None] * rows
         snapshot.recorded[indices] = values.reshape(-1, channels).take(positions, 0)
         # NumPy reduces long rows far quicker than short ones, so several go side by side first.
-        wide = values.reshape(count, -1, channels * _side_by_side(rows, channels))
+        wide = values.reshape(count, -1, channels * _rows_abreast(rows, channels))
         lows, highs = (
             each.reduce(each.reduce(wide, 1).reshape(count, -1, channels), 1) for each in (np.minimum, np.maximum)
         )
@@ -119,6 +131,6 @@ class Snapshots(dict[Tensor, Snapshot]):
 
 
 @functools.lru_cache(maxsize=512)
-def _side_by_side(row_count: int, channels: int) -> int:
+def _rows_abreast(row_count: int, channels: int) -> int:
     most = min(2048 // channels, math.isqrt(row_count)) if row_count > 16 else 1
     return next(count for count in range(max(most, 1), 0, -1) if row_count % count == 0)

@@ -1,0 +1,129 @@
+"""Having the interpreter boil a run's activations down to one vector.
+
+It does so while they are still in the cache, and without the GIL, for a small part of what NumPy takes.
+The vector holds, for one tensor after another: the rows for its snapshot; then the lows of its channels;
+then their highs; then the rows for its histogram.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfq_post.calibrate.histogram import VALUES_PER_RUN
+from tfq_post.calibrate.samples import Sample
+from tfq_post.calibrate.snapshots import Snapshots, row_positions
+from tfq_post.graph.model import Graph, Op, Tensor, constant
+from tfq_post.graph.schema import kinds, make_options
+from tfq_post.graph.shapes import steady_tensors
+from tfq_post.ops.table import OPS
+
+# The interpreter's reductions pass over NaN, so what these ops make must be read whole.
+_MAKERS_OF_NAN = kinds("DIV LOG SQRT RSQRT")
+_MOST_DIMENSIONS = 5
+_NARROW = 16
+_HISTOGRAM_CHOICES = 251
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A choice of rows, which all tensors with these leading axes share."""
+
+    axes: tuple[int, ...]
+    count: int
+    for_snapshot: bool
+
+
+class Digest:
+    """Adds the ops to `graph`, with inputs that say which rows to take, and the vector as its last output."""
+
+    def __init__(self, graph: Graph, tensors: list[Tensor], snapshots: Snapshots | None) -> None:
+        self.tensors = tensors
+        self._choices: dict[_Rows, Tensor] = {}
+        self._flattened: dict[Tensor, Tensor] = {}
+        self._reductions: list[Op] = []
+        self._gathers: list[Op] = []
+        kept = {t: snapshots[t].recorded.shape[1] for t in tensors if snapshots and t in snapshots}
+        recorded = [self._rows(tensor, count, for_snapshot=True) for tensor, count in kept.items()]
+        lows, highs = ([self._reduced(kind, tensor) for tensor in tensors] for kind in ("REDUCE_MIN", "REDUCE_MAX"))
+        counted = [self._rows(t, math.ceil(VALUES_PER_RUN / t.shape[-1]), for_snapshot=False) for t in tensors]
+        parts = recorded + lows + highs + counted
+        vector = Tensor("digest", (sum(part.size for part in parts),))
+        # XNNPACK takes the reductions along with the model; the gathers would cut it into pieces, so they wait.
+        graph.ops = _each_after_its_source(graph, self._reductions) + self._gathers
+        graph.ops.append(Op("CONCATENATION", list(parts), [vector], make_options("Concatenation")))
+        graph.inputs, graph.outputs = [*graph.inputs, *self._choices.values()], [*graph.outputs, vector]
+        self.channel_edges, self.histogram_edges = (np.cumsum([0, *(t.size for t in ts)]) for ts in (lows, counted))
+        self.block = snapshots.side_by_side(tensors) if snapshots else np.empty((0, 0), np.float32)
+        self._lows_start = sum(part.size for part in recorded)
+        self._tables = [(rows, self._table(rows)) for rows in self._choices]
+
+    def inputs(self, index: int, sample: Sample) -> list[np.ndarray]:
+        """The added inputs for one sample."""
+        return [table[index % len(table) if rows.for_snapshot else sample.checksum % len(table)] for rows, table in self._tables]
+
+    def _table(self, rows: _Rows) -> np.ndarray:
+        """[choices, rows, axes]: a sample's place decides for its snapshot, and its content for its histogram."""
+        total = math.prod(rows.axes)
+        positions = row_positions(total, len(self.block) if rows.for_snapshot else _HISTOGRAM_CHOICES, rows.count)
+        return np.stack(np.unravel_index(positions, rows.axes), -1).astype(np.int32)
+
+    def record(self, index: int, vector: np.ndarray) -> list[np.ndarray]:
+        """Fill in this sample's snapshots, and return its lows, its highs and its values for the histograms."""
+        if index < len(self.block):
+            self.block[index] = vector[: self.block.shape[1]]
+        channels = self.channel_edges[-1]
+        return np.split(vector[self._lows_start :], [channels, 2 * channels])
+
+    def _reduced(self, kind: str, tensor: Tensor) -> Tensor:
+        if tensor.size == tensor.shape[-1]:
+            return self._flat(tensor)
+        # A reduction is slow if it keeps only a few channels, so those first keep the axis before them too.
+        in_two_steps = tensor.shape[-1] < _NARROW and tensor.size > math.prod(tensor.shape[-2:])
+        for kept_axes in (2, 1) if in_two_steps else (1,):
+            axes = constant("", range(len(tensor.shape) - kept_axes), "int32")
+            result = Tensor("", tensor.shape[-kept_axes:])
+            self._reductions.append(Op(kind, [tensor, axes], [result], make_options("Reducer")))
+            tensor = result
+        return tensor
+
+    def _rows(self, tensor: Tensor, count: int, for_snapshot: bool) -> Tensor:
+        if count * tensor.shape[-1] >= tensor.size:
+            return self._flat(tensor)
+        rows = _Rows(tensor.shape[:-1], count, for_snapshot)
+        indices = self._choices.setdefault(rows, Tensor("", (count, len(rows.axes)), "int32"))
+        result = Tensor("", (count, tensor.shape[-1]))
+        self._gathers.append(Op("GATHER_ND", [tensor, indices], [result]))
+        return self._flat(result)
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._flattened:
+            self._flattened[tensor] = result = Tensor("", (tensor.size,))
+            self._gathers.append(Op("RESHAPE", [tensor, constant("", [-1], "int32")], [result]))
+        return self._flattened[tensor]
+
+
+def digestible(graph: Graph, samples: Sequence[Sample]) -> list[Tensor]:
+    """The activations whose shapes are the stored ones on all these samples."""
+    shapes = {tuple(getattr(kept, "shape", None) for kept in sample.kept) for sample in samples}
+    if shapes != {tuple(tensor.shape for tensor in graph.inputs)}:
+        return []
+    steady = steady_tensors(graph)
+    made = [t for op in graph.ops if op.kind in OPS and op.kind not in _MAKERS_OF_NAN for t in op.outputs]
+    return [
+        tensor
+        for tensor in dict.fromkeys(graph.inputs + made)
+        if tensor.is_activation and tensor in steady and tensor.size and 0 < len(tensor.shape) <= _MOST_DIMENSIONS
+    ]
+
+
+def _each_after_its_source(graph: Graph, added: list[Op]) -> list[Op]:
+    """The graph's ops and these, each of which reads one tensor that the graph or an earlier one makes."""
+    places = dict.fromkeys(graph.inputs, -1) | {t: place for place, op in enumerate(graph.ops) for t in op.outputs}
+    for op in added:
+        places[op.output] = places[op.input(0)]
+    placed = [*enumerate(graph.ops), *((places[op.output], op) for op in added)]
+    return [op for _, op in sorted(placed, key=lambda pair: pair[0])]
