@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfq_post.calibrate.histogram import VALUES_PER_RUN
-from tfq_post.calibrate.samples import Sample
+from tfq_post.calibrate.samples import Sample, have_stored_shapes
 from tfq_post.calibrate.snapshots import Snapshots, row_positions
 from tfq_post.graph.model import Graph, Op, Tensor, constant
 from tfq_post.graph.schema import kinds, make_options
@@ -63,7 +63,10 @@ class Digest:
 
     def inputs(self, index: int, sample: Sample) -> list[np.ndarray]:
         """The added inputs for one sample."""
-        return [table[index % len(table) if rows.for_snapshot else sample.checksum % len(table)] for rows, table in self._tables]
+        return [
+            table[index % len(table) if rows.for_snapshot else sample.checksum % len(table)]
+            for rows, table in self._tables
+        ]
 
     def _table(self, rows: _Rows) -> np.ndarray:
         """[choices, rows, axes]: a sample's place decides for its snapshot, and its content for its histogram."""
@@ -108,8 +111,7 @@ class Digest:
 
 def digestible(graph: Graph, samples: Sequence[Sample]) -> list[Tensor]:
     """The activations whose shapes are the stored ones on all these samples."""
-    shapes = {tuple(getattr(kept, "shape", None) for kept in sample.kept) for sample in samples}
-    if shapes != {tuple(tensor.shape for tensor in graph.inputs)}:
+    if not have_stored_shapes(samples, graph.inputs):
         return []
     steady = steady_tensors(graph)
     made = [t for op in graph.ops if op.kind in OPS and op.kind not in _MAKERS_OF_NAN for t in op.outputs]

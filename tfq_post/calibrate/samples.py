@@ -234,6 +234,10 @@ def _digest(array: np.ndarray) -> bytes:
     return raw[:whole].view(np.uint64).reshape(-1, 256).sum(1).tobytes() + raw[whole:].tobytes()
 
 
+def have_stored_shapes(samples: Sequence[Sample], ports: Sequence[Tensor]) -> bool:
+    return all(kept is not None and kept.shape == port.shape for s in samples for kept, port in zip(s.kept, ports))
+
+
 def sequences_of(samples: Sequence[Sample]) -> list[list[Sample]]:
     """Runs of samples that share state; each sample alone, if the model has none."""
     sequences: list[list[Sample]] = []

@@ -43,11 +43,13 @@ class Snapshot:
 
     def rows(self, samples: slice, columns: slice) -> np.ndarray:
         """[rows, channels], from these samples and these of each one's rows."""
-        rows = self.recorded[samples, columns].reshape(-1, self.recorded.shape[-1])
+        rows = self.recorded[samples, columns]
         if self.rescaling:
-            rows = rows - self.rescaling[1]
-            rows *= self.rescaling[0]
-        return rows
+            # NumPy is slow on short rows, so a sample's are taken as one.
+            factor, shift = (np.tile(part, rows.shape[1]) for part in self.rescaling)
+            rows = rows.reshape(len(rows), -1)
+            rows = (rows - shift) * factor if shift.any() else rows * factor
+        return rows.reshape(-1, self.recorded.shape[-1])
 
     def columns_for(self, rows: int, samples: int) -> slice:
         """The columns that give about this many rows over so many samples."""

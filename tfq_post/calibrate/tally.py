@@ -115,7 +115,9 @@ class DigestTally:
         if len(pending):
             lows = np.minimum.reduceat(self.lows, digest.channel_edges[:-1])
             highs = np.maximum.reduceat(self.highs, digest.channel_edges[:-1])
-            for tensor, low, high, bins in zip(digest.tensors, lows, highs, np.hsplit(pending, digest.histogram_edges[1:-1])):
+            for tensor, low, high, bins in zip(
+                digest.tensors, lows, highs, np.hsplit(pending, digest.histogram_edges[1:-1])
+            ):
                 _add(self.tensors, tensor, low, high, Histogram.counting(bins))
         return self.tensors
 

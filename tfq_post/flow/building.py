@@ -12,6 +12,7 @@ from tfq_post.progress import stage
 from tfq_post.runtime.image import LARGE_MODEL
 from tfq_post.tune.budget import BudgetSearch, Outcome
 from tfq_post.tune.candidate import Candidate
+from tfq_post.tune.tuner import Tuner
 from tfq_post.validate.compare import Comparison
 from tfq_post.validate.judge import Samples
 
@@ -35,9 +36,6 @@ class CandidateBuilder:
         plain = Candidate(job.model, ranges, planner.plan(job.model, ranges), job.options.io_type, job.unrunnable)
         if not job.options.tune or job.options.scheme == "float16":
             return plain
-        # SciPy takes a moment to load, which a run without tuning is spared.
-        from tfq_post.tune.tuner import Tuner
-
         tuner = Tuner(planner, self.calibration.samples, self.calibration.snapshots)
         if not self.calibration.snapshots:
             return replace(

@@ -44,8 +44,8 @@ def normalize(source: Model, options: Options, target: Target) -> Model:
 
 def simplify(model: Model, examples: Mapping[Graph, Sequence[Sample]], options: Options, target: Target) -> None:
     """The passes that need true shapes."""
-    fold_float16(model)
     _settle_shapes(model, examples)
+    settled = set(model.tensors())
     if fold_constants(model, evaluate):
         fold_fake_quant(model, keep_ranges=options.is_integer)
     if "SELECT" not in target.ops:
@@ -55,6 +55,9 @@ def simplify(model: Model, examples: Mapping[Graph, Sequence[Sample]], options: 
         rewrite_ops(model, lambda op: not target.has_kernel(op.kind, options.scheme))
     prune(model)
     fuse(model, named_tensors(model, options))
+    # A rewrite knows which of its new tensors' axes are open, but not their sizes.
+    if any(tensor.is_dynamic and tensor not in settled for tensor in model.tensors()):
+        _settle_shapes(model, examples)
     verify(model)
 
 

@@ -2,10 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 # Each worker holds its own packed weights and activations.
@@ -22,21 +24,27 @@ def worker_count(bytes_each: int) -> int:
 
 
 def share_out(work: Callable[[Iterator[int]], Outcome], count: int, workers: int) -> list[Outcome]:
-    """Call `work` once per worker; between them, their iterators yield each index below `count` once."""
+    """Call `work` once per worker; between them, their iterators yield each index below `count` once, rising."""
     workers = min(workers, count)
     if workers <= 1:
         return [work(iter(range(count)))]
-    stop = threading.Event()
+    indices, stop = iter(range(count)), threading.Event()
 
-    def run(first: int) -> Outcome:
+    def run() -> Outcome:
         try:
-            return work(index for index in range(first, count, workers) if not stop.is_set())
+            return work(index for index in indices if not stop.is_set())
         except BaseException:
             stop.set()
             raise
 
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            return list(pool.map(run, range(workers)))
-        finally:
-            stop.set()
+    # The caller is one of the workers, since waking a thread can take longer than a short job.
+    with ThreadPoolExecutor(workers - 1) as pool:
+        others = [pool.submit(run) for _ in range(workers - 1)]
+        return [run(), *(other.result() for other in others)]
+
+
+def map_in_threads(function: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
+    listed = list(items)
+    parts = share_out(lambda mine: {i: function(listed[i]) for i in mine}, len(listed), worker_count(0))
+    results = ChainMap(*parts)
+    return [results[index] for index in range(len(listed))]

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg.lapack import sposv
 
 from tfq_post.affine import Range
+from tfq_post.tune.algebra import Cholesky, add_to_rows, column_means, transposed
 
 Map = Callable[[Callable[[Any], Any], Iterable], Iterable]
 
@@ -24,20 +24,27 @@ _ROUNDING_RIDGE, _LEAST_RIDGE = 0.2, 0.002
 _RAREST_SHARE = 0.02
 
 
-@dataclass
 class Fold:
-    inputs: np.ndarray  # centred; the rows of a sample are adjacent
-    means: np.ndarray  # [groups, 1, inputs]
-    targets: np.ndarray  # within `window`
-    window: Range  # outputs beyond it are clamped, so errors out there cost nothing
-    sample_count: int
+    def __init__(
+        self, inputs: np.ndarray, step: float, zero: int, targets: np.ndarray, window: Range, sample_count: int
+    ) -> None:
+        """`inputs` are codes, with the rows of a sample adjacent. Outputs beyond `window` are clamped."""
+        self.sample_count, self.abreast = sample_count, inputs.shape[1] // sample_count
+        self.inputs = inputs.astype(np.float32, order="C")  # centred, below
+        means = column_means(self.inputs)
+        add_to_rows(self.inputs, -means, self.abreast)
+        self.inputs *= np.float32(step)
+        self.means = (means - np.float32(zero)) * np.float32(step)
+        self.targets = np.clip(targets, *map(np.float32, window), order="C")
+        # Each end that a target reaches, with the targets that do not.
+        self.low, self.high = map(np.float32, window)
+        self.above, self.below = self.targets > self.low, self.targets < self.high
 
     def residuals(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What the outputs lack, and where that matters."""
-        outputs = self.inputs @ weights.swapaxes(1, 2)
-        outputs += self.means @ weights.swapaxes(1, 2) + bias
-        low, high = map(np.float32, self.window)
-        matters = ((outputs > low) | (self.targets > low)) & ((outputs < high) | (self.targets < high))
+        """What the outputs lack, and where that matters: not where output and target are clamped alike."""
+        outputs = self.inputs @ transposed(weights)
+        add_to_rows(outputs, self.means @ transposed(weights) + bias, self.abreast)
+        matters = ((outputs > self.low) | self.above) & ((outputs < self.high) | self.below)
         np.subtract(self.targets, outputs, out=outputs)
         outputs *= matters
         return outputs, matters
@@ -95,8 +102,9 @@ class LayerData:
 
         def by_sample(fold: Fold) -> tuple[np.ndarray, np.ndarray]:
             residuals, matters = fold.residuals(weights, bias)
-            share = matters.view(np.uint8).sum(1, np.uint32, keepdims=True) / matters.shape[1]
-            return residuals.reshape(len(residuals), fold.sample_count, -1, residuals.shape[-1]).mean(2), share
+            shape = len(residuals), fold.sample_count, fold.abreast, -1
+            counts = matters.view(np.uint8).reshape(shape).sum(1, np.uint32).sum(1, np.float32, keepdims=True)
+            return column_means(residuals.reshape(shape))[:, :, 0], counts / matters.shape[1]
 
         parts, shares = zip(*self.map(by_sample, self.folds))
         errors = np.concatenate(parts, 1)
@@ -115,8 +123,7 @@ def _damped(covariance: Any, strength: float) -> np.ndarray:
 
 
 def _solve(covariance: np.ndarray, pull: Any) -> np.ndarray:
-    if len(covariance) > 1 or len(pull[0]) < 200:
-        return np.linalg.solve(covariance, pull)
-    # NumPy would use LU in float64, which is several times slower.
-    _, solution, failed = sposv(covariance[0].T, pull[0], overwrite_a=True)
-    return np.zeros_like(pull) if failed else solution[None]
+    try:
+        return Cholesky(covariance).solve(pull)
+    except np.linalg.LinAlgError:
+        return np.zeros_like(pull)

@@ -58,13 +58,16 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
     stacked, (lowest, highest) = np.tile(weights, (1, len(trials), 1)), LIMITS[params.dtype]
     limits = max(lowest, -127) - params.zero, highest - params.zero
     ends = np.cumsum([0, *(part.shape[-1] for part in covariances)])
+    runs = [np.s_[..., start:stop] for start, stop in zip(ends, ends[1:])]
     parts = [
-        round_with_feedback(stacked[..., start:stop], steps[..., start:stop] if params.block else steps, part, limits)
-        for start, stop, part in zip(ends, ends[1:], covariances)
+        round_with_feedback(stacked[run], steps[run] if params.block else steps, covariance, limits)
+        for run, covariance in zip(runs, covariances)
     ]
-    codes = np.concatenate([part[0] for part in parts], -1).reshape(len(weights), len(trials), *weights.shape[1:])
-    costs = np.sum([part[1] for part in parts], 0).reshape(codes.shape[:3])
+    codes = np.concatenate(parts, -1).reshape(len(weights), len(trials), *weights.shape[1:])
     if len(trials) > 1:
+        errors = [stacked[run] - part * steps for run, part in zip(runs, parts)]
+        by_run = [np.einsum("goi,goi->go", error @ covariance, error) for error, covariance in zip(errors, covariances)]
+        costs = np.sum(by_run, 0).reshape(codes.shape[:3])
         best = (
             costs.argmin(1) if params.axis is not None else np.full_like(costs[:, 0], costs.sum((0, 2)).argmin(), int)
         )

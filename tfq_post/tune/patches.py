@@ -6,6 +6,7 @@ depthwise.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -36,23 +37,35 @@ def as_weights(op: Op, matrices: np.ndarray) -> np.ndarray:
 
 
 def gather_patches(
-    op: Op, inputs: Sequence[np.ndarray], zero: float, positions: Callable[[int], np.ndarray]
+    op: Op, inputs: np.ndarray | Sequence[np.ndarray], zero: float, positions: Callable[[int], np.ndarray]
 ) -> np.ndarray:
-    """Patches as [groups, samples * rows, inputs], in the inputs' own type.
+    """Patches as [groups, samples * rows, inputs], in the inputs' own type. Samples differ in shape only in a list.
 
     `positions` gives each sample's chosen rows, for an output with that many rows.
     """
-    width = op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else inputs[0].shape[-1]
-    sources = {shape: _Sources(op, shape) for shape in {value.shape for value in inputs}}
-    tables = {shape: each.of(positions(each.row_count)) for shape, each in sources.items()}
-    chosen = np.stack([tables[value.shape][index] for index, value in enumerate(inputs)])
-    patches = np.empty((*chosen.shape, width), inputs[0].dtype)
-    for index, value in enumerate(inputs):
-        value.reshape(-1, width).take(chosen[index], 0, patches[index], "clip")
+    if isinstance(inputs, np.ndarray):
+        patches = _patches(op, inputs, zero, positions)
+    else:
+        patches = np.concatenate(
+            [
+                _patches(op, value[None], zero, lambda rows, i=i: positions(rows)[i : i + 1])
+                for i, value in enumerate(inputs)
+            ]
+        )
+    rows, taps, width = patches.shape
+    groups = group_count(op)
+    return patches.reshape(rows, taps, groups, width // groups).transpose(2, 0, 1, 3).reshape(groups, rows, -1)
+
+
+def _patches(op: Op, inputs: np.ndarray, zero: float, positions: Callable[[int], np.ndarray]) -> np.ndarray:
+    """As [samples * rows, taps, channels]."""
+    width = op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else inputs.shape[-1]
+    sources = _Sources(op, inputs.shape[1:])
+    chosen = sources.of(positions(sources.row_count))
+    firsts = np.arange(len(inputs))[:, None, None] * (inputs[0].size // width)
+    patches = inputs.reshape(-1, width).take(chosen + firsts, 0, mode="clip")
     patches[chosen < 0] = zero
-    groups, taps = group_count(op), chosen.shape[-1]
-    by_group = patches.reshape(-1, taps, groups, width // groups).transpose(2, 0, 1, 3)
-    return np.ascontiguousarray(by_group).reshape(groups, chosen[..., 0].size, -1)
+    return patches.reshape(-1, *patches.shape[2:])
 
 
 class _Sources:
@@ -60,8 +73,15 @@ class _Sources:
 
     def __init__(self, op: Op, shape: tuple[int, ...]) -> None:
         self.axes: list[np.ndarray] = []
+        is_pointwise = op.kind == "CONV_2D" and op.input(1).shape[1:3] == (1, 1) == (
+            op.option("strideH"),
+            op.option("strideW"),
+        )
+        if is_pointwise:
+            self.row_count = math.prod(shape[:-1])
+            return
         if op.kind == "FULLY_CONNECTED":
-            self.row_count = int(np.prod(shape)) // op.input(1).shape[-1]
+            self.row_count = math.prod(shape) // op.input(1).shape[-1]
             return
         self.shape = shape
         self.axes = [_taps_along(op, axis, shape[axis]) for axis in (1, 2)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -19,7 +18,7 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
-from tfq_post.runtime.workers import cores
+from tfq_post.runtime.workers import map_in_threads
 from tfq_post.tune.fit import Fold, LayerData, Map
 from tfq_post.tune.grids import rounded
 from tfq_post.tune.patches import as_matrices, gather_patches
@@ -41,12 +40,12 @@ def refit_layers(
     if not fitted:
         return
     stream = Stream(graph, plan, samples)
-    with stage("Refitting layers", len(fitted)) as advance, ThreadPoolExecutor(min(cores(), _FOLDS)) as pool:
+    with stage("Refitting layers", len(fitted)) as advance:
         for op, slots in fitted:
             stream.advance_to(op)
             snapshot = snapshots[op.output]
             work = snapshot.recorded.size + stream.count * op.input(slots.weights).size
-            spread: Map = pool.map if work > _WORTH_THREADS else map
+            spread: Map = map_in_threads if work > _WORTH_THREADS else map
             count = max(min(_FOLDS, stream.count // _FEWEST_IN_FOLD), 1)
             ranges = [range(stream.count * i // count, stream.count * (i + 1) // count) for i in range(count)]
             folds = list(spread(partial(_fold, op, slots, plan, stream, snapshot), ranges))
@@ -64,15 +63,13 @@ def _fold(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: Snapsho
         return snapshot.positions(row_count)[part, columns]
 
     codes = gather_patches(op, stream.values[tensor][part], stored.zero if stored else 0, positions)
-    inputs = stored.dequantize(codes) if stored else codes
-    inputs = wanted.snap(inputs) if wanted and wanted != stored else inputs
-    groups, rows, _ = inputs.shape
-    means = np.full((1, 1, rows), 1 / rows, np.float32) @ inputs
-    inputs -= means
+    if wanted and wanted != stored:
+        codes, stored = wanted.quantize(stored.dequantize(codes) if stored else codes), wanted
     window = CLAMPS.get(op.activation, UNBOUNDED)
     window = plan.stored[op.output].range.clamp(window) if op.output in plan.stored else window
-    targets = np.clip(snapshot.rows(part, columns), *window).reshape(rows, groups, -1)
-    return Fold(inputs, means, np.ascontiguousarray(targets.swapaxes(0, 1)), window, len(samples))
+    groups, rows, _ = codes.shape
+    targets = snapshot.rows(part, columns).reshape(rows, groups, -1).swapaxes(0, 1)
+    return Fold(codes, *((stored.step, stored.zero) if stored else (1.0, 0)), targets, window, len(samples))
 
 
 def _refit(op: Op, slots: Weighted, plan: Plan, data: LayerData) -> dict[Use, StoredConstant]:

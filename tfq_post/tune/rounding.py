@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-_BLOCK = 48
+from tfq_post.tune.algebra import Cholesky
+
+_RUN_SHARE = 32
 _SHRINKS = np.linspace(1, 0.45, 12, dtype=np.float32)
 
 
@@ -29,35 +31,43 @@ def search_steps(weights: np.ndarray, steps: np.ndarray, limits: tuple[int, int]
 
 def round_with_feedback(
     weights: np.ndarray, steps: np.ndarray, covariance: np.ndarray, limits: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Integer codes, as floats, and each row's cost. A column's error goes to those not yet rounded (GPTQ).
+) -> np.ndarray:
+    """Integer codes, as floats. Each column's error goes to the columns not yet rounded (GPTQ).
 
     With H = U D U' and U unit upper triangular, the cost is the sum over columns k of D_k (e U)_k^2, and
     (e U)_k depends only on columns up to k. So each column is rounded to make its own term smallest.
     """
-    width = weights.shape[-1]
-    # The inputs that matter most go first, while there is most left to compensate with.
-    backwards = np.argsort(np.einsum("gii->gi", covariance).mean(0), kind="stable")
-    order = backwards[::-1]
-    root = np.linalg.cholesky(covariance.take(backwards, 1).take(backwards, 2)).astype(np.float32)[:, ::-1, ::-1]
-    pivots = np.einsum("gii->gi", root)
-    feedback = np.ascontiguousarray((root / pivots[:, None, :]).swapaxes(1, 2))
-    exact = np.ascontiguousarray(weights.swapaxes(1, 2)[:, order])
+    order, runs = _rounding_order(np.einsum("gii->gi", covariance).mean(0))
+    backwards = order[::-1]
+    root = Cholesky(covariance.take(backwards, 1).take(backwards, 2)).lower
+    root /= np.einsum("gii->gi", root)[:, None, :].copy()
+    feedback = np.ascontiguousarray(root.swapaxes(1, 2)[:, ::-1, ::-1])
+    exact = weights.swapaxes(1, 2).take(order, 1)
     steps = np.broadcast_to(steps.swapaxes(1, 2), exact.shape)
-    codes, errors, misses = (np.empty_like(exact) for _ in range(3))
-    for start in range(0, width, _BLOCK):
-        stop = min(start + _BLOCK, width)
-        aims = misses[:, start:stop]
-        np.add(exact[:, start:stop], feedback[:, start:stop, :start] @ errors[:, :start], out=aims)
-        for k in range(start, stop):
-            aim, step = aims[:, k - start], steps[:, order[k]]
-            aim += (feedback[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
-            codes[:, k] = code = _nearest(aim / step, limits)
-            code *= step
-            np.subtract(exact[:, k], code, out=errors[:, k])
-            aim -= code
-    misses *= pivots[..., None]
-    return codes[:, np.argsort(order)].swapaxes(1, 2), np.einsum("gio,gio->go", misses, misses)
+    codes, errors = np.empty_like(exact), np.empty_like(exact)
+    for run in runs:
+        aims = feedback[:, run, : run.start] @ errors[:, : run.start]
+        if aims.shape[1] > 1:
+            aims = np.linalg.inv(feedback[:, run, run]) @ aims
+        aims += exact[:, run]
+        step = steps[:, order[run]]
+        aims /= step
+        codes[:, order[run]] = _nearest(aims, limits)
+        aims *= step
+        np.subtract(exact[:, run], aims, out=errors[:, run])
+    return codes.swapaxes(1, 2)
+
+
+def _rounding_order(variances: np.ndarray) -> tuple[np.ndarray, list[slice]]:
+    """The order of the columns, and the runs of it that are rounded at once.
+
+    The inputs that matter most go first, while there is most left to compensate with. The columns of a
+    run do not make up for each other, which costs little while they are a small share of those left.
+    """
+    edges = [0]
+    while (left := len(variances) - edges[-1]) > 0:
+        edges.append(edges[-1] + max(left // _RUN_SHARE, 1))
+    return np.argsort(-variances, kind="stable"), list(map(slice, edges, edges[1:]))
 
 
 def _nearest(values: np.ndarray, limits: tuple[int, int]) -> np.ndarray:

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfq_post.calibrate.samples import Sample
-from tfq_post.graph.model import Graph, Op, Tensor, Use
+from tfq_post.calibrate.samples import Sample, have_stored_shapes
+from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.graph.shapes import steady_tensors
 from tfq_post.graph.slices import last_reads, slice_model
 from tfq_post.graph.write import write_model
 from tfq_post.ops.table import multiply_adds, spec_of
 from tfq_post.plan.plan import Plan
 from tfq_post.runtime.session import Session
-from tfq_post.runtime.workers import share_out, worker_count
+from tfq_post.runtime.workers import map_in_threads, share_out, worker_count
 from tfq_post.transform.lower import lower
 
 _MOST_BYTES = 280 << 20
@@ -29,6 +30,9 @@ _ROW_WISE = frozenset(
     {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"}
 )
 
+# One array with the samples first, or a list where their shapes may differ.
+Values = np.ndarray | list
+
 
 class Stream:
     """Every sample's live tensors at one point of the graph, in their planned types."""
@@ -38,10 +42,21 @@ class Stream:
         self.last_reads = last_reads(graph)
         self.positions = {op: position for position, op in enumerate(graph.ops)}
         self.count = min(len(samples), max(_MOST_BYTES // self._peak_bytes(), _FEWEST_SAMPLES))
-        self.values: dict[Tensor, list] = {tensor: [] for tensor in graph.inputs}
-        for sample in samples[: self.count]:
-            for tensor, value in zip(graph.inputs, sample.filled(graph.inputs)):
-                self.values[tensor].append(plan.stored[tensor].quantize(value) if tensor in plan.stored else value)
+        samples = samples[: self.count]
+        self.steady = steady_tensors(graph) if have_stored_shapes(samples, graph.inputs) else set()
+        self.values = {tensor: self._room_for(tensor) for tensor in graph.inputs}
+
+        def enter(number: int) -> None:
+            for tensor, value in zip(graph.inputs, samples[number].filled(graph.inputs)):
+                self.values[tensor][number] = plan.stored[tensor].quantize(value) if tensor in plan.stored else value
+
+        heavy = sum(tensor.size for tensor in graph.inputs) * 4 > _WORTH_A_THREAD
+        list((map_in_threads if heavy else map)(enter, range(self.count)))
+
+    def _room_for(self, tensor: Tensor) -> Values:
+        if tensor not in self.steady:
+            return [None] * self.count
+        return np.empty((self.count, *tensor.shape), self.plan.stored.get(tensor, tensor).dtype)
 
     def _peak_bytes(self) -> int:
         changes = np.zeros(len(self.graph.ops) + 2, int)
@@ -56,65 +71,56 @@ class Stream:
         return max(int(changes.cumsum().max()), 1)
 
     def advance_to(self, op: Op) -> None:
-        for position in range(self.position, self.positions[op]):
-            if self._is_slow_table(self.graph.ops[position]):
-                self._advance(position)
-                self._look_up(self.graph.ops[position])
-        self._advance(self.positions[op])
-
-    def _is_slow_table(self, op: Op) -> bool:
-        stored = self.plan.stored.get(op.input(0)) if op.kind == "HARD_SWISH" else None
-        return bool(
-            stored and stored.dtype == "int8" and stored == self.plan.wanted.get(Use(op, 0)) and op.output.size > 4096
-        )
-
-    def _look_up(self, op: Op) -> None:
-        """This kernel is ten times slower than a table of its 256 results."""
-        every_code = np.arange(256, dtype=np.uint8).view(np.int8)
-        content = write_model(lower(slice_model([op], op.outputs), self.plan))
-        table = Session(content).run([every_code])[0].tobytes()
-        self.position += 1
-        is_last = self.last_reads[op.input(0)] < self.position
-        codes = self.values.pop(op.input(0)) if is_last else list(self.values[op.input(0)])
-        for index, value in enumerate(codes):
-            codes[index] = np.frombuffer(value.tobytes().translate(table), np.int8).reshape(value.shape)
-        self.values[op.output] = codes
-
-    def _advance(self, end: int) -> None:
-        start, self.position = self.position, end
-        ops = self.graph.ops[start:end]
+        start, self.position = self.position, self.positions[op]
+        ops = self.graph.ops[start : self.position]
         outputs = [t for each in ops for t in each.outputs if self.last_reads.get(t, -1) >= self.position]
-        if not outputs:
-            return
-        part = slice_model(ops, outputs)
-        content = write_model(lower(part, self.plan))
-        inputs = [self.values[tensor] for tensor in part.graphs[0].inputs]
+        if outputs:
+            self.values |= zip(outputs, self._run(ops, outputs))
         self.values = {t: values for t, values in self.values.items() if self.last_reads.get(t, -1) >= self.position}
-        spent = [values for values in inputs if not any(values is kept for kept in self.values.values())]
-        results: list[list] = [[None] * self.count for _ in outputs]
-        has_state = any(tensor.is_variable for tensor in part.tensors())
 
+    def _run(self, ops: list[Op], outputs: list[Tensor]) -> list[Values]:
+        part = slice_model(ops, outputs)
+        lowered = lower(part, self.plan)
+        _hasten_hard_swish(lowered.graphs[0])
+        content = write_model(lowered)
+        inputs, results = [self.values[t] for t in part.graphs[0].inputs], list(map(self._room_for, outputs))
+        has_state = any(tensor.is_variable for tensor in part.tensors())
         size = sum(tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant)
-        alike = all(value.shape == values[0].shape for values in inputs for value in values)
-        batch = min(max(_BATCH_VALUES // size, 1), _LARGEST_BATCH) if alike and all(map(_keeps_rows_apart, ops)) else 1
+        stacks = self.steady.issuperset(part.tensors()) and all(map(_keeps_rows_apart, ops))
+        runs = math.ceil(self.count / (min(max(_BATCH_VALUES // max(size, 1), 1), _LARGEST_BATCH) if stacks else 1))
+        batch = math.ceil(self.count / runs)
 
         def work(numbers: Iterator[int]) -> None:
             session = Session(content)
             for number in numbers:
-                taken = np.s_[number * batch : (number + 1) * batch]
+                start, stop = (-(-self.count * edge // runs) for edge in (number, number + 1))
                 if has_state:
                     session.reset()
-                made = session.run(
-                    [np.concatenate(values[taken]) if batch > 1 else values[number] for values in inputs]
+                # Short batches are filled up, since a new size makes the interpreter start afresh.
+                session.invoke(
+                    [np.squeeze(each[stop - batch : stop], 1) if stacks else np.asarray(each[start]) for each in inputs]
                 )
-                for found, value in zip(results, made):
-                    found[taken] = list(value[:, None]) if batch > 1 else [value]
-                for values in spent:
-                    values[taken] = [None] * len(values[taken])
+                for position, found in enumerate(results):
+                    if stacks:
+                        found[start:stop] = session.output(position, view=True)[start - stop :, None]
+                    else:
+                        found[start] = session.output(position, view=isinstance(found, np.ndarray))
 
         heavy = sum(map(multiply_adds, ops)) + 16 * size > _WORTH_A_THREAD
-        share_out(work, math.ceil(self.count / batch), worker_count(2 * len(content)) if heavy else 1)
-        self.values |= zip(outputs, results)
+        share_out(work, runs, worker_count(2 * len(content)) if heavy else 1)
+        return results
+
+
+def _hasten_hard_swish(graph: Graph) -> None:
+    """Its integer kernel is twenty times slower than XNNPACK's float one, and differs only at a few ties."""
+    ops = []
+    for op in graph.ops:
+        if op.kind == "HARD_SWISH" and op.output.dtype == "int8":
+            before, after = (tensor.derive("real", dtype="float32", params=None) for tensor in (op.input(0), op.output))
+            ops += [Op("DEQUANTIZE", op.inputs, [before], version=2), Op(op.kind, [before], [after])]
+            op = Op("QUANTIZE", [after], op.outputs)
+        ops.append(op)
+    graph.ops = ops
 
 
 def _keeps_rows_apart(op: Op) -> bool:
