@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from tfq_post.flow.calibration import Calibration
 from tfq_post.flow.job import Job
 from tfq_post.plan.planner import Planner
 from tfq_post.progress import stage
-from tfq_post.runtime.image import LARGE_MODEL
+from tfq_post.runtime.workers import in_background
 from tfq_post.tune.budget import BudgetSearch, Outcome
 from tfq_post.tune.candidate import Candidate
 from tfq_post.tune.tuner import Tuner
@@ -43,11 +42,8 @@ class CandidateBuilder:
                 tuning="little, for want of samples" if job.options.wants_four_bits else "none, for want of samples",
             )
         samples = {entry: drawn[:_GUARD_SAMPLES] for entry, drawn in job.samples("guarding").items()}
-        # Tuning leaves a core idle much of the time; a large model has no memory to spare for using it.
-        with stage("Tuning"), ThreadPoolExecutor(1) as pool:
-            scoring = pool.submit(self._score_once, plain, samples)
-            if job.source.size > LARGE_MODEL:
-                scoring.result()
+        # Tuning leaves a core idle much of the time.
+        with stage("Tuning"), in_background(lambda: self._score_once(plain, samples), wait=job.is_large) as scoring:
             return self._better(tuner.tune(plain), plain, scoring.result(), samples)
 
     def _score_once(self, candidate: Candidate, samples: Samples) -> Comparison:

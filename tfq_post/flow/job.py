@@ -18,6 +18,7 @@ from tfq_post.graph.write import write_model
 from tfq_post.ops.targets import Target, target_for
 from tfq_post.options import Options
 from tfq_post.plan.planner import Planner
+from tfq_post.runtime.image import LARGE_MODEL
 from tfq_post.validate.judge import Judge, Written
 from tfq_post.validate.records import Finding
 
@@ -37,6 +38,11 @@ class Job:
     def runnable(self) -> Model:
         """The model, up to any custom op that the interpreter lacks."""
         return without_ops(self.model, self.unrunnable)
+
+    @property
+    def is_large(self) -> bool:
+        """Such a model has no memory to spare for doing two things at once."""
+        return self.source.size > LARGE_MODEL
 
     @cached_property
     def planner(self) -> Planner:

@@ -15,6 +15,7 @@ from tfq_post.errors import QuantizationError, QuantizationWarning, printable
 from tfq_post.flow.calibration import Calibration
 from tfq_post.flow.feeds import GIVEN, RANDOM
 from tfq_post.flow.job import Job
+from tfq_post.runtime.workers import in_background
 from tfq_post.tune.budget import Outcome, goal_text, is_met
 from tfq_post.tune.candidate import Candidate
 from tfq_post.tune.sensitivity import Sensitivity
@@ -38,7 +39,10 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
             f"{'; '.join(problems[:3])}. Keep that layer float with `overrides`, and please report this."
         )
     samples = job.samples("validation")
-    comparison = job.judge.score(candidate.testable, samples, with_metric=True)
+    checks = RuntimeChecks(job.judge, candidate.testable, samples[0])
+    with in_background(lambda: checks.run_ahead(options.target), wait=job.is_large):
+        comparison = job.judge.score(candidate.testable, samples, with_metric=True)
+        layers = describe_layers(shipped.model, candidate.plan.choices, _as_shipped(calibration, candidate))
     origins = [feed.validation_origin for feed in job.feeds.values()]
     report = Report(
         options.scheme,
@@ -54,7 +58,7 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
         candidate.tuning,
         describe_ports(shipped.model, options.io_type),
         describe_float_ops(shipped.model, candidate.plan.choices) if options.is_integer else [],
-        layers=describe_layers(shipped.model, candidate.plan.choices, _as_shipped(calibration, candidate)),
+        layers=layers,
         changed_samples=comparison.changed,
     )
     if options.has_budget:
@@ -62,7 +66,6 @@ def validate(job: Job, calibration: Calibration, outcome: Outcome) -> Report:
         report.budget = Budget(
             goal_text(options), met, outcome.overrides, sum(map(len, job.samples("searched").values()))
         )
-    checks = RuntimeChecks(job.judge, candidate.testable, samples[0])
     report.runtimes = list(checks.for_target(options.target))
     report.findings = findings.by_severity([*_findings(job, candidate, report), *checks.findings])
     if options.sensitivity is not False:

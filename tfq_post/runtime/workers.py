@@ -1,10 +1,13 @@
-"""Spreading samples over the cores. The interpreter and NumPy release the GIL while they work."""
+"""Spreading work over the cores. The interpreter and NumPy release the GIL while they work."""
+
+from __future__ import annotations
 
 import os
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -15,16 +18,53 @@ _WORKER_MEMORY = 600 << 20
 _MOST_WORKERS = 8
 
 
+class _ThreadState(threading.local):
+    pool: ThreadPoolExecutor | None = None
+    is_background = False
+
+
+_state = _ThreadState()
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def worker_count(bytes_each: int) -> int:
-    return max(1, min(cores(), _MOST_WORKERS, _WORKER_MEMORY // max(bytes_each, 1)))
+def worker_count(bytes_each: int = 0) -> int:
+    free = cores() - _state.is_background
+    return max(1, min(free, _MOST_WORKERS, _WORKER_MEMORY // max(bytes_each, 1)))
+
+
+@contextmanager
+def standing_threads() -> Iterator[ThreadPoolExecutor]:
+    """Within this block, all work that is shared out goes to the same threads: starting one is slow."""
+    if _state.pool:
+        yield _state.pool
+        return
+    with ThreadPoolExecutor(max(worker_count() - 1, 1)) as _state.pool:
+        try:
+            yield _state.pool
+        finally:
+            _state.pool = None
+
+
+@contextmanager
+def in_background(work: Callable[[], Outcome], wait: bool = False) -> Iterator[Future[Outcome]]:
+    """Do `work` during this block, leaving a core to the caller; or with `wait`, before it."""
+
+    def run() -> Outcome:
+        _state.is_background = not wait
+        return work()
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(run)
+        if wait:
+            future.result()
+        yield future
 
 
 def share_out(work: Callable[[Iterator[int]], Outcome], count: int, workers: int) -> list[Outcome]:
-    """Call `work` once per worker; between them, their iterators yield each index below `count` once, rising."""
+    """Call `work` in up to this many threads; between them, their iterators yield each index below `count` once."""
     workers = min(workers, count)
     if workers <= 1:
         return [work(iter(range(count)))]
@@ -37,14 +77,12 @@ def share_out(work: Callable[[Iterator[int]], Outcome], count: int, workers: int
             stop.set()
             raise
 
-    # The caller is one of the workers, since waking a thread can take longer than a short job.
-    with ThreadPoolExecutor(workers - 1) as pool:
+    with standing_threads() as pool:
         others = [pool.submit(run) for _ in range(workers - 1)]
-        return [run(), *(other.result() for other in others)]
+        return [run(), *(other.result() for other in others if not other.cancel())]
 
 
 def map_in_threads(function: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
     listed = list(items)
-    parts = share_out(lambda mine: {i: function(listed[i]) for i in mine}, len(listed), worker_count(0))
-    results = ChainMap(*parts)
+    results = ChainMap(*share_out(lambda mine: {i: function(listed[i]) for i in mine}, len(listed), worker_count()))
     return [results[index] for index in range(len(listed))]

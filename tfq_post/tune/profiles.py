@@ -10,6 +10,7 @@ import numpy as np
 from tfq_post.calibrate.snapshots import Snapshot
 from tfq_post.graph.model import Graph, Op, Tensor
 from tfq_post.ops.table import is_grouped, weighted_slots
+from tfq_post.tune.algebra import column_means
 from tfq_post.tune.channels import Channels
 from tfq_post.tune.tails import balanced_ends
 
@@ -35,8 +36,8 @@ def profile_channels(graph: Graph, channels: Channels, snapshots: Mapping[Tensor
 def _summary(tensor: Tensor, ids: np.ndarray, snapshot: Snapshot) -> Profile:
     values = snapshot.some_rows(PROFILE_ROWS)
     lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // len(ids), 255)
-    variance = values.var(0).astype(np.float64)
-    live = np.maximum((values != 0).mean(0), 1 / len(values))
+    variance = column_means(np.square(values - column_means(values)))[0].astype(np.float64)
+    live = np.maximum(column_means((values != 0).astype(np.float32))[0], 1 / len(values), dtype=np.float64)
     return Profile(ids, lows, highs, variance, live, np.zeros(len(ids)))
 
 

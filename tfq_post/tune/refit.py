@@ -18,7 +18,7 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
-from tfq_post.runtime.workers import map_in_threads
+from tfq_post.runtime.workers import map_in_threads, standing_threads
 from tfq_post.tune.fit import Fold, LayerData, Map
 from tfq_post.tune.grids import rounded
 from tfq_post.tune.patches import as_matrices, gather_patches
@@ -39,8 +39,8 @@ def refit_layers(
     fitted = [(op, slots) for op in graph.ops if op in layers and (slots := weighted_slots(op))]
     if not fitted:
         return
-    stream = Stream(graph, plan, samples)
-    with stage("Refitting layers", len(fitted)) as advance:
+    with stage("Refitting layers", len(fitted)) as advance, standing_threads():
+        stream = Stream(graph, plan, samples)
         for op, slots in fitted:
             stream.advance_to(op)
             snapshot = snapshots[op.output]

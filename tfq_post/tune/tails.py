@@ -20,16 +20,23 @@ def balanced_ends(
 ) -> tuple[np.ndarray, np.ndarray]:
     """From extremes shaped [samples, ...], the two ends for each column."""
     # Each side's extremes, from the mildest to the furthest out.
-    lows, highs = -np.sort(-lows.T).T, np.sort(highs.T).T
+    lows, highs = _sorted(lows)[::-1], _sorted(highs)
     centre = (lows[len(lows) // 2].astype(np.float64) + highs[len(highs) // 2]) / 2
     # Values that are all on one side, as after a ReLU, have their tail measured from the other end.
     centre = np.where(lows[-1] >= 0, lows[-1], np.where(highs[-1] <= 0, highs[-1], centre))
     span = np.maximum(highs[-1] - lows[-1].astype(np.float64), 1e-30)
     tail = min(max(round(_TAIL_SHARE * len(lows)), 5), len(lows) - 1)
     share = tail / len(lows) * min(_CLUSTER, values_per_sample) / values_per_sample
-    sides = centre - lows[-tail - 1 :], highs[-tail - 1 :] - centre
+    sides = centre - lows[-tail - 1 :].copy(), highs[-tail - 1 :].copy() - centre
     below, above = (_reach(np.square(np.maximum(side, 0)), share * 12 * steps**2 / span) for side in sides)
     return centre - below, centre + above
+
+
+def _sorted(extremes: np.ndarray) -> np.ndarray:
+    """Along the first axis. NumPy sorts several times quicker along the last."""
+    columns = extremes.T.copy()
+    columns.sort()
+    return columns.T
 
 
 def _reach(squares: np.ndarray, stakes: np.ndarray) -> np.ndarray:

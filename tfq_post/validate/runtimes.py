@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from tfq_post.validate.runner import Outputs, decode
 # Reference kernels are about a hundred times slower than XNNPACK: these are the multiply-adds they get.
 _REFERENCE_WORK, _MICRO_WORK = 5e7, 5e8
 _MOST_SAMPLES = 8
+_ON_LITERT = ("litert", "edgetpu")
 # Kernels round differently, but a runtime this much worse than XNNPACK computes something else.
 _WORSE_BY, _GOOD_ENOUGH = 6.0, 25.0
 
@@ -28,9 +30,17 @@ class RuntimeChecks:
     def __init__(self, judge: Judge, written: Written, samples: Sequence[Sample]) -> None:
         self.judge, self.written, self.samples = judge, written, samples
         self.findings: list[Finding] = []
+        self._reference_samples = self._few_samples(_REFERENCE_WORK)
+        self._is_blockwise = any(tensor.params and tensor.params.block for tensor in written.model.tensors())
+
+    def run_ahead(self, target: str) -> None:
+        """Do the slow, single-threaded part of `for_target`, which will meet any error again."""
+        if target in _ON_LITERT and not self._is_blockwise:
+            with suppress(RunError):
+                self.judge.run(self.written, 0, self._reference_samples, "reference")
 
     def for_target(self, target: str) -> Iterator[RuntimeCheck]:
-        if target in ("litert", "edgetpu"):
+        if target in _ON_LITERT:
             yield self._reference_kernels()
         else:
             yield self._micro()
@@ -56,13 +66,13 @@ class RuntimeChecks:
 
     def _reference_kernels(self) -> RuntimeCheck:
         runtime = "reference kernels"
-        if any(tensor.params and tensor.params.block for tensor in self.written.model.tensors()):
+        if self._is_blockwise:
             message = "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them."
             self.findings.append(
                 Finding("needs_xnnpack", "note", message, "For other runtimes use scheme='subchannel'.")
             )
             return RuntimeCheck(runtime, False, detail="they cannot run blockwise weights")
-        samples = self._few_samples(_REFERENCE_WORK)
+        samples = self._reference_samples
         try:
             return self._scored(runtime, samples, self.judge.run(self.written, 0, samples, "reference"))
         except RunError as error:
