@@ -7,8 +7,7 @@ import numpy as np
 from table import header, row, start
 
 import tfq_post
-from tfq_post.affine import Range
-from tfq_post.tune import fit, grids
+from tfq_post.tune import fit, grids, ridge
 
 
 def _diagonal(weights, steps, covariance, limits, original=grids.round_with_feedback):
@@ -26,7 +25,7 @@ SWITCHES = {
     "its channel shifts": (8, lambda: mock.patch("tfq_post.tune.equalize._shifts", lambda *_: {})),
     "its bending through hard-swish": (8, lambda: mock.patch("tfq_post.tune.equalize.bend_channels", lambda *_: None)),
     "range search": (8, lambda: mock.patch("tfq_post.tune.tuner.tune_ranges", _min_max)),
-    "weight refit": (8, lambda: mock.patch.object(fit, "_RIDGES", ())),
+    "weight refit": (8, lambda: mock.patch.object(ridge, "_RIDGES", ())),
     "error feedback": (8, lambda: mock.patch.object(grids, "round_with_feedback", _diagonal)),
     "bias correction": (8, lambda: mock.patch.object(fit.LayerData, "corrected_bias", lambda self, w, o, bias: bias)),
     "nothing, 4-bit": (4, lambda: mock.patch.dict({})),
@@ -35,7 +34,7 @@ SWITCHES = {
 
 
 def _min_max(graph, ranges, snapshots, plan):
-    seen = {t: Range(float(s.lows.min()), float(s.highs.max())) for t, s in snapshots.items()}
+    seen = {t: s.extent for t, s in snapshots.items()}
     return type(ranges)(ranges.pinned, {**ranges.measured, **seen})
 
 

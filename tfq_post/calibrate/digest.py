@@ -7,6 +7,7 @@ then their highs; then the rows for its histogram.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from tfq_post.ops.table import OPS
 _MAKERS_OF_NAN = kinds("DIV LOG SQRT RSQRT")
 _MOST_DIMENSIONS = 5
 _NARROW = 16
+_REDUCER = make_options("Reducer")
 _HISTOGRAM_CHOICES = 251
 
 
@@ -87,9 +89,9 @@ class Digest:
         # A reduction is slow if it keeps only a few channels, so those first keep the axis before them too.
         in_two_steps = tensor.shape[-1] < _NARROW and tensor.size > math.prod(tensor.shape[-2:])
         for kept_axes in (2, 1) if in_two_steps else (1,):
-            axes = constant("", range(len(tensor.shape) - kept_axes), "int32")
+            axes = _integers(*range(len(tensor.shape) - kept_axes))
             result = Tensor("", tensor.shape[-kept_axes:])
-            self._reductions.append(Op(kind, [tensor, axes], [result], make_options("Reducer")))
+            self._reductions.append(Op(kind, [tensor, axes], [result], _REDUCER))
             tensor = result
         return tensor
 
@@ -105,7 +107,7 @@ class Digest:
     def _flat(self, tensor: Tensor) -> Tensor:
         if tensor not in self._flattened:
             self._flattened[tensor] = result = Tensor("", (tensor.size,))
-            self._gathers.append(Op("RESHAPE", [tensor, constant("", [-1], "int32")], [result]))
+            self._gathers.append(Op("RESHAPE", [tensor, _integers(-1)], [result]))
         return self._flattened[tensor]
 
 
@@ -120,6 +122,11 @@ def digestible(graph: Graph, samples: Sequence[Sample]) -> list[Tensor]:
         for tensor in dict.fromkeys(graph.inputs + made)
         if tensor.is_activation and tensor in steady and tensor.size and 0 < len(tensor.shape) <= _MOST_DIMENSIONS
     ]
+
+
+@functools.cache
+def _integers(*values: int) -> Tensor:
+    return constant("", values, "int32")
 
 
 def _each_after_its_source(graph: Graph, added: list[Op]) -> list[Op]:

@@ -28,16 +28,18 @@ class Histogram:
 
     @staticmethod
     def counting(bins: np.ndarray) -> Histogram:
-        counts = np.bincount(bins.ravel())
+        return Histogram._of_counts(np.bincount(bins.ravel()))
+
+    @staticmethod
+    def _of_counts(counts: np.ndarray) -> Histogram:
         filled = np.flatnonzero(counts > 0)
         return Histogram(filled, counts[filled])
 
     def __add__(self, other: Histogram) -> Histogram:
-        bins = np.union1d(self.bins, other.bins)
-        counts = np.zeros(len(bins), np.int64)
+        counts = np.zeros(BIN_COUNT, np.int64)
         for part in (self, other):
-            counts[np.searchsorted(bins, part.bins)] += part.counts
-        return Histogram(bins, counts)
+            counts[part.bins] += part.counts
+        return Histogram._of_counts(counts)
 
     def __eq__(self, other: object) -> bool:
         same_bins = isinstance(other, Histogram) and np.array_equal(self.bins, other.bins)

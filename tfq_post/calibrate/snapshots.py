@@ -10,10 +10,11 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from tfq_post.affine import Range
+from tfq_post.calibrate.tails import balanced_ends
 from tfq_post.graph.model import Graph, Op, Tensor
 from tfq_post.ops.spec import Weighted
 from tfq_post.ops.table import weighted_slots
@@ -22,20 +23,27 @@ _MOST_VALUES = 64 << 20
 # Beyond these, further samples only add to the statistics, so that memory does not grow with them.
 _ENOUGH_SAMPLES, _MOST_EXTREMES = 256, 2 << 20
 _RANGE_VALUES = 1 << 16
-_ROWS_PER_WEIGHT = 32
-_FEWEST_ROWS, _FEWEST_DEPTHWISE_ROWS = 4096, 512
+_ROWS_PER_WEIGHT = 16
+_FEWEST_ROWS, _FEWEST_DEPTHWISE_ROWS = 2048, 512
 _MOST_PATCH_VALUES = 8 << 20
 
 
-@dataclass(frozen=True)
 class Snapshot:
-    recorded: np.ndarray  # [samples, rows kept, channels]
-    lows: np.ndarray  # [samples, channels]
-    highs: np.ndarray
-    rescaling: tuple[np.ndarray, np.ndarray] | None = None  # factor and shift, applied as rows are read
+    def __init__(self, recorded: np.ndarray, lows: np.ndarray, highs: np.ndarray, fit_rows: int) -> None:
+        self.recorded = recorded  # [samples, rows kept, channels]
+        self.lows, self.highs = lows, highs  # [samples, channels]
+        self.fit_rows = fit_rows  # how many are enough to fit the layer that makes them
+        self._ends: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
 
-    def rescaled(self, factor: np.ndarray, shift: np.ndarray) -> Snapshot:
-        return Snapshot(self.recorded, (self.lows - shift) * factor, (self.highs - shift) * factor, (factor, shift))
+    @property
+    def extent(self) -> Range:
+        return Range(float(self.lows.min()), float(self.highs.max()))
+
+    def channel_ends(self, row_count: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where each channel's range should end, in a tensor that has this many rows."""
+        if (row_count, steps) not in self._ends:
+            self._ends[row_count, steps] = balanced_ends(self.lows, self.highs, row_count, steps)
+        return self._ends[row_count, steps]
 
     def positions(self, row_count: int) -> np.ndarray:
         """[samples, rows kept]: where the rows come from, in a tensor that has this many."""
@@ -43,13 +51,7 @@ class Snapshot:
 
     def rows(self, samples: slice, columns: slice) -> np.ndarray:
         """[rows, channels], from these samples and these of each one's rows."""
-        rows = self.recorded[samples, columns]
-        if self.rescaling:
-            # NumPy is slow on short rows, so a sample's are taken as one.
-            factor, shift = (np.tile(part, rows.shape[1]) for part in self.rescaling)
-            rows = rows.reshape(len(rows), -1)
-            rows = (rows - shift) * factor if shift.any() else rows * factor
-        return rows.reshape(-1, self.recorded.shape[-1])
+        return self.recorded[samples, columns].reshape(-1, self.recorded.shape[-1])
 
     def columns_for(self, rows: int, samples: int) -> slice:
         """The columns that give about this many rows over so many samples."""
@@ -59,13 +61,34 @@ class Snapshot:
         return self.rows(np.s_[:], self.columns_for(rows, len(self.recorded)))
 
 
-def rows_to_fit(op: Op, slots: Weighted) -> int:
-    """How many of a layer's output rows are enough to fit its weights."""
+class RescaledSnapshot(Snapshot):
+    """What a tensor holds once its channels are shifted and scaled. Rows are converted as they are read."""
+
+    def __init__(self, source: Snapshot, factor: np.ndarray, shift: np.ndarray) -> None:
+        self.source, self.factor, self.shift = source, factor, shift
+        super().__init__(source.recorded, self._moved(source.lows), self._moved(source.highs), source.fit_rows)
+
+    def _moved(self, values: np.ndarray, abreast: int = 1) -> np.ndarray:
+        factor, shift = np.tile(self.factor, abreast), np.tile(self.shift, abreast)
+        return (values - shift) * factor if self.shift.any() else values * factor
+
+    def channel_ends(self, row_count: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        lows, highs = self.source.channel_ends(row_count, steps)
+        return self._moved(lows), self._moved(highs)
+
+    def rows(self, samples: slice, columns: slice) -> np.ndarray:
+        rows = self.recorded[samples, columns]
+        # NumPy is slow on short rows, so a sample's are taken as one.
+        return self._moved(rows.reshape(len(rows), -1), rows.shape[1]).reshape(-1, rows.shape[-1])
+
+
+def _rows_to_fit(op: Op, slots: Weighted, effort: int) -> int:
     weights = op.input(slots.weights)
     fan_in = weights.size // weights.shape[slots.axis]
+    rows = effort * _ROWS_PER_WEIGHT * fan_in
     if op.kind == "DEPTHWISE_CONV_2D":
-        return max(min(_ROWS_PER_WEIGHT * fan_in, _MOST_PATCH_VALUES // weights.size), _FEWEST_DEPTHWISE_ROWS)
-    return min(max(_ROWS_PER_WEIGHT * fan_in, _FEWEST_ROWS), _MOST_PATCH_VALUES // fan_in + 1)
+        return max(min(rows, _MOST_PATCH_VALUES // weights.size), _FEWEST_DEPTHWISE_ROWS)
+    return min(max(rows, effort * _FEWEST_ROWS), _MOST_PATCH_VALUES // fan_in + 1)
 
 
 @functools.lru_cache(maxsize=512)
@@ -77,15 +100,16 @@ def row_positions(row_count: int, sample_count: int, kept: int) -> np.ndarray:
 
 
 class Snapshots(dict[Tensor, Snapshot]):
-    def __init__(self, graph: Graph, sample_count: int) -> None:
+    def __init__(self, graph: Graph, sample_count: int, effort: int = 1) -> None:
+        """`effort` multiplies the rows that layers are fitted on."""
         tensors = [t for t in graph.tensors() if t.is_activation and t.shape and t.size and not t.is_variable]
         tensors = [tensor for tensor in tensors if not tensor.signature or tensor.signature[-1] != -1]
         channels = sum(tensor.shape[-1] for tensor in tensors)
         self.sample_count = sample_count = min(sample_count, max(_MOST_EXTREMES // max(channels, 1), _ENOUGH_SAMPLES))
-        wanted = {tensor: _RANGE_VALUES // tensor.shape[-1] for tensor in tensors}
-        for op in graph.ops:
-            if (slots := weighted_slots(op)) and op.output in wanted:
-                wanted[op.output] = max(wanted[op.output], rows_to_fit(op, slots))
+        self._fit_rows = {
+            op.output: _rows_to_fit(op, slots, effort) for op in graph.ops if (slots := weighted_slots(op))
+        }
+        wanted = {t: max(_RANGE_VALUES // t.shape[-1], self._fit_rows.get(t, 0)) for t in tensors}
         kept = {t: min(math.ceil(max(rows, 1) / sample_count), t.size // t.shape[-1]) for t, rows in wanted.items()}
         total = sample_count * sum(rows * tensor.shape[-1] for tensor, rows in kept.items())
         self._lay_out({tensor: max(rows * min(_MOST_VALUES, total) // total, 1) for tensor, rows in kept.items()})
@@ -104,7 +128,9 @@ class Snapshots(dict[Tensor, Snapshot]):
         for number, (tensor, rows) in enumerate(kept.items()):
             if rows:
                 recorded, lows, highs = parts[number :: len(kept)]
-                self[tensor] = Snapshot(recorded.reshape(self.sample_count, rows, -1), lows, highs)
+                self[tensor] = Snapshot(
+                    recorded.reshape(self.sample_count, rows, -1), lows, highs, self._fit_rows.get(tensor, 0)
+                )
         return block
 
     def record(self, indices: list[int], tensor: Tensor, values: np.ndarray) -> tuple[float, float] | None:

@@ -26,6 +26,8 @@ from tfq_post.plan.ranges import Ranges
 from tfq_post.transform.rescale_comparisons import rescale_comparisons
 from tfq_post.transform.shrink_masks import shrink_masks
 
+_FOUR_BIT_EFFORT = 2
+
 
 @dataclass
 class Calibration:
@@ -77,7 +79,9 @@ def gather(job: Job, for_tuning: bool) -> Calibration:
     snapshots = {}
     if for_tuning:
         graphs = [graph for graph in job.runnable.graphs if graph in samples]
-        snapshots = {graph: Snapshots(graph, len(samples[graph])) for graph in graphs}
+        # With 8 bits, further rows gain nothing.
+        effort = _FOUR_BIT_EFFORT if options.wants_four_bits else 1
+        snapshots = {graph: Snapshots(graph, len(samples[graph]), effort) for graph in graphs}
     statistics = measure(job.runnable, fingerprint(job.source.model), samples, snapshots)
     if job.keras and options.is_integer:
         statistics = job.keras.with_layer_ranges(statistics, samples[job.model.graphs[0]])

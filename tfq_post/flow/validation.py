@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from tfq_post.affine import Range
 from tfq_post.calibrate.histogram import Histogram
+from tfq_post.calibrate.snapshots import RescaledSnapshot
 from tfq_post.calibrate.statistics import Statistics, TensorStatistics
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
 from tfq_post.flow.calibration import Calibration
@@ -85,10 +85,9 @@ def _as_shipped(calibration: Calibration, candidate: Candidate) -> Statistics | 
     tensors = dict(calibration.statistics.tensors)
     for snapshots in calibration.snapshots.values():
         for tensor in snapshots.keys() & candidate.rescalings.keys():
-            snapshot = snapshots[tensor].rescaled(*candidate.rescalings[tensor])
-            extent = Range(float(snapshot.lows.min()), float(snapshot.highs.max()))
+            snapshot = RescaledSnapshot(snapshots[tensor], *candidate.rescalings[tensor])
             histogram = Histogram.of(snapshot.some_rows(_DRAWN_VALUES // tensor.shape[-1]))
-            tensors[tensor.key] = TensorStatistics(tensor.name, extent, histogram)
+            tensors[tensor.key] = TensorStatistics(tensor.name, snapshot.extent, histogram)
     return replace(calibration.statistics, tensors=tensors)
 
 

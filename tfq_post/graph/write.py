@@ -1,6 +1,6 @@
 """From the IR to the bytes of a .tflite file.
 
-Equal vectors, strings and buffers are written once. Constants follow the tables and are never copied
+Equal vectors, strings, options and buffers are written once. Constants follow the tables and are never copied
 into the builder, so that writing takes no more memory than the file itself.
 """
 
@@ -60,6 +60,7 @@ class _Writer:
         self.builder = flatbuffers.Builder(4096)
         self.vectors: dict[tuple[str, bytes], int] = {}
         self.quantizations: dict[Params, int] = {}
+        self.option_tables: dict[tuple[str, str], int] = {}
         self.codes: dict[tuple[str, str, int], int] = {}
         self.buffers: list[np.ndarray] = []
         self.similar_buffers: dict[tuple[int, bytes], list[int]] = defaultdict(list)
@@ -208,7 +209,10 @@ class _Writer:
             setattr(options, field, [*getattr(options, field)[: int(position)], number] if position else number)
         name = type(options).__name__.removesuffix("T")
         union = "BuiltinOptions" if hasattr(fb.BuiltinOptions, name) else "BuiltinOptions2"
-        return {union: options.Pack(self.builder), f"{union}Type": getattr(getattr(fb, union), name)}
+        identity = name, repr([np.asarray(value).tolist() for value in vars(options).values()])
+        if identity not in self.option_tables:
+            self.option_tables[identity] = options.Pack(self.builder)
+        return {union: self.option_tables[identity], f"{union}Type": getattr(getattr(fb, union), name)}
 
     def code(self, kind: str, custom_code: str, version: int) -> int:
         number = OP_CODES[kind]

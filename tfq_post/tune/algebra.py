@@ -42,6 +42,11 @@ def transposed(matrices: np.ndarray) -> np.ndarray:
     return matrices.swapaxes(1, 2)
 
 
+def diagonal(matrices: np.ndarray) -> np.ndarray:
+    """A view, which can be written to."""
+    return np.einsum("gii->gi", matrices)
+
+
 def column_means(matrices: np.ndarray) -> np.ndarray:
     """Over the last axis but one, which is kept."""
     rows = matrices.shape[-2]

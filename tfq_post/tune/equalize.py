@@ -81,7 +81,7 @@ def _shifts(graph: Graph, channels: Channels, seen: dict[Tensor, Profile], plan:
         result = seen[op.output]
         if op not in channels.carried:
             movable = channels.shiftable[result.ids] & (op.output in plan.stored)
-            shifts[op.output] = np.where(movable, (result.lows + result.highs) / 2, 0.0)
+            shifts[op.output] = np.where(movable, (result.lows + result.highs) / 2 if movable.any() else 0.0, 0.0)
             continue
         parts = [shifts.get(tensor, np.zeros(tensor.shape[-1])) for tensor in channels.carried[op]]
         if op.kind in ("ADD", "SUB"):
@@ -99,7 +99,7 @@ def _caps(
     for op in graph.ops:
         if op.activation == "RELU6" and op.output in seen:
             result = seen[op.output]
-            np.minimum(result.highs, 6, out=result.highs)
+            result.highs = np.minimum(result.highs, 6)
             np.minimum.at(caps, result.ids, 6 / np.maximum(result.highs, 6 / MOST_FACTOR))
             channels.scalable[result.ids[snapshots[op.output].highs.max(0) >= 6]] = False
     return caps

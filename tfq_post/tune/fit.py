@@ -6,20 +6,17 @@ The samples come in a fixed number of folds, which threads share out and the rid
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tfq_post.affine import Range
-from tfq_post.tune.algebra import Cholesky, add_to_rows, column_means, transposed
+from tfq_post.tune.algebra import add_to_rows, column_means, transposed
+from tfq_post.tune.ridge import Map, damped, damping, regress
 
-Map = Callable[[Callable[[Any], Any], Iterable], Iterable]
-
-# Strengths of the pull toward the original weights, as multiples of inputs / rows.
-_RIDGES = (3.0, 0.3, 0.03)
-# The same pull for rounding, which must not hide its errors where these rows merely happen to be blind.
+# A ridge, as a multiple of inputs / rows: rounding must not hide its errors where these rows merely happen to be blind.
 _ROUNDING_RIDGE, _LEAST_RIDGE = 0.2, 0.002
 _RAREST_SHARE = 0.02
 
@@ -35,9 +32,8 @@ class Fold:
         add_to_rows(self.inputs, -means, self.abreast)
         self.inputs *= np.float32(step)
         self.means = (means - np.float32(zero)) * np.float32(step)
-        self.targets = np.clip(targets, *map(np.float32, window), order="C")
-        # Each end that a target reaches, with the targets that do not.
         self.low, self.high = map(np.float32, window)
+        self.targets = np.clip(targets, self.low, self.high, order="C")
         self.above, self.below = self.targets > self.low, self.targets < self.high
 
     def residuals(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +47,7 @@ class Fold:
 
     def covariance(self, columns: slice = np.s_[:]) -> np.ndarray:
         inputs = self.inputs[..., columns]
-        return inputs.swapaxes(1, 2) @ inputs
+        return transposed(inputs) @ inputs
 
 
 @dataclass
@@ -67,38 +63,19 @@ class LayerData:
         return self._for_rounding(sum(self.map(lambda fold: fold.covariance(columns), self.folds)))
 
     def _for_rounding(self, covariance: Any) -> np.ndarray:
-        return _damped(covariance, _LEAST_RIDGE + _ROUNDING_RIDGE * covariance.shape[-1] / self.rows)
+        strength = _LEAST_RIDGE + _ROUNDING_RIDGE * covariance.shape[-1] / self.rows
+        return damped(covariance, strength * damping(covariance))
 
     def refit(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Better float weights by ridge regression, and the covariance under which to round them.
-
-        The ridge is chosen on a fold that the trial fits did not see. If none helps there, the weights stay.
-        """
-
-        def moments(fold: Fold) -> tuple[np.ndarray, np.ndarray]:
-            return fold.covariance(), fold.inputs.swapaxes(1, 2) @ fold.residuals(weights, bias)[0]
-
-        covariances, pulls = zip(*self.map(moments, self.folds))
-        if len(self.folds) < 2:
-            return weights, self._for_rounding(covariances[0])
-        fit_covariance, fit_pull, size = sum(covariances[1:]), sum(pulls[1:]), weights.shape[-1] / self.rows
-        chosen, best = 0.0, 0.0
-        for ridge in _RIDGES:
-            change = _solve(_damped(fit_covariance, ridge * size), fit_pull)
-            gain = float(np.vdot(change, 2 * pulls[0] - covariances[0] @ change))
-            if not gain > best:
-                break
-            chosen, best = ridge, gain
-        covariance = fit_covariance + covariances[0]
-        if chosen:
-            change = _solve(_damped(covariance, chosen * size), fit_pull + pulls[0])
-            weights = weights + change.swapaxes(1, 2)
-        return weights, self._for_rounding(covariance)
+        """Better float weights, and the covariance under which to round them."""
+        residuals = list(self.map(lambda fold: fold.residuals(weights, bias)[0], self.folds))
+        change, covariance = regress([fold.inputs for fold in self.folds], residuals, self.map)
+        return weights + change, self._for_rounding(covariance)
 
     def corrected_bias(self, weights: np.ndarray, original: np.ndarray, bias: np.ndarray) -> np.ndarray:
         """The bias for `weights` that leaves no mean error, as far as the samples can vouch for one."""
         means = sum(fold.means * np.float32(fold.inputs.shape[1] / self.rows) for fold in self.folds)
-        bias = bias + means @ (original - weights).swapaxes(1, 2)
+        bias = bias + means @ transposed(original - weights)
 
         def by_sample(fold: Fold) -> tuple[np.ndarray, np.ndarray]:
             residuals, matters = fold.residuals(weights, bias)
@@ -112,18 +89,3 @@ class LayerData:
         doubt = errors.var(1, keepdims=True) / max(errors.shape[1] - 1, 1e-3)
         trust = np.maximum(1 - doubt / np.maximum(np.square(mean), 1e-36), 0)
         return bias + mean * trust / np.maximum(np.mean(shares, 0, np.float32), _RAREST_SHARE)
-
-
-def _damped(covariance: Any, strength: float) -> np.ndarray:
-    damped = covariance.copy()
-    variances = np.einsum("gii->gi", damped)
-    # Halfway between each input's own variance and the mean: a quiet input may be louder on unseen data.
-    variances += max(strength, 1e-4) * (variances + variances.mean(-1, keepdims=True)) / 2 + 1e-20
-    return damped
-
-
-def _solve(covariance: np.ndarray, pull: Any) -> np.ndarray:
-    try:
-        return Cholesky(covariance).solve(pull)
-    except np.linalg.LinAlgError:
-        return np.zeros_like(pull)

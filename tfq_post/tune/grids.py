@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant, WeightFormat
 from tfq_post.plan.planner import LARGEST_RESCALE
 from tfq_post.plan.weights import bias_of, block_params, weight_params
+from tfq_post.tune.algebra import diagonal
 from tfq_post.tune.patches import as_weights
 from tfq_post.tune.rounding import round_with_feedback, search_steps
 
@@ -46,7 +48,7 @@ def searched_params(op: Op, weights: np.ndarray, plan: Plan, importance: np.ndar
 
 def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.ndarray]) -> StoredConstant:
     """`covariances` are of consecutive runs of the inputs."""
-    importance = np.concatenate([np.einsum("gii->gi", part) for part in covariances], -1)
+    importance = np.concatenate([diagonal(part) for part in covariances], -1)
     params = searched_params(op, weights, plan, importance)
     trials = [params]
     if params.dtype == "int4" and not params.block:
@@ -58,7 +60,7 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
     stacked, (lowest, highest) = np.tile(weights, (1, len(trials), 1)), LIMITS[params.dtype]
     limits = max(lowest, -127) - params.zero, highest - params.zero
     ends = np.cumsum([0, *(part.shape[-1] for part in covariances)])
-    runs = [np.s_[..., start:stop] for start, stop in zip(ends, ends[1:])]
+    runs = [np.s_[..., start:stop] for start, stop in itertools.pairwise(ends)]
     parts = [
         round_with_feedback(stacked[run], steps[run] if params.block else steps, covariance, limits)
         for run, covariance in zip(runs, covariances)

@@ -44,28 +44,31 @@ def gather_patches(
     `positions` gives each sample's chosen rows, for an output with that many rows.
     """
     if isinstance(inputs, np.ndarray):
-        patches = _patches(op, inputs, zero, positions)
+        sources = _Sources(op, inputs.shape[1:])
+        patches = _taken(op, inputs, zero, sources.of(positions(sources.row_count)))
     else:
+        by_shape = {shape: _Sources(op, shape) for shape in {value.shape for value in inputs}}
+        tables = {shape: sources.of(positions(sources.row_count)) for shape, sources in by_shape.items()}
         patches = np.concatenate(
-            [
-                _patches(op, value[None], zero, lambda rows, i=i: positions(rows)[i : i + 1])
-                for i, value in enumerate(inputs)
-            ]
+            [_taken(op, value[None], zero, tables[value.shape][i, None]) for i, value in enumerate(inputs)]
         )
     rows, taps, width = patches.shape
     groups = group_count(op)
     return patches.reshape(rows, taps, groups, width // groups).transpose(2, 0, 1, 3).reshape(groups, rows, -1)
 
 
-def _patches(op: Op, inputs: np.ndarray, zero: float, positions: Callable[[int], np.ndarray]) -> np.ndarray:
-    """As [samples * rows, taps, channels]."""
-    width = op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else inputs.shape[-1]
-    sources = _Sources(op, inputs.shape[1:])
-    chosen = sources.of(positions(sources.row_count))
+def _taken(op: Op, inputs: np.ndarray, zero: float, chosen: np.ndarray) -> np.ndarray:
+    """The input rows `chosen` [samples, rows, taps], as [samples * rows, taps, channels]."""
+    width = _width(op, inputs.shape)
     firsts = np.arange(len(inputs))[:, None, None] * (inputs[0].size // width)
     patches = inputs.reshape(-1, width).take(chosen + firsts, 0, mode="clip")
     patches[chosen < 0] = zero
     return patches.reshape(-1, *patches.shape[2:])
+
+
+def _width(op: Op, shape: tuple[int, ...]) -> int:
+    """Of a row of the input. Dense folds an input of any shape to its own width."""
+    return op.input(1).shape[-1] if op.kind == "FULLY_CONNECTED" else shape[-1]
 
 
 class _Sources:
@@ -73,15 +76,9 @@ class _Sources:
 
     def __init__(self, op: Op, shape: tuple[int, ...]) -> None:
         self.axes: list[np.ndarray] = []
-        is_pointwise = op.kind == "CONV_2D" and op.input(1).shape[1:3] == (1, 1) == (
-            op.option("strideH"),
-            op.option("strideW"),
-        )
-        if is_pointwise:
-            self.row_count = math.prod(shape[:-1])
-            return
-        if op.kind == "FULLY_CONNECTED":
-            self.row_count = math.prod(shape) // op.input(1).shape[-1]
+        kernel, strides = op.input(1).shape[1:3], (op.option("strideH"), op.option("strideW"))
+        if op.kind == "FULLY_CONNECTED" or kernel == strides == (1, 1):
+            self.row_count = math.prod(shape) // _width(op, shape)
             return
         self.shape = shape
         self.axes = [_taps_along(op, axis, shape[axis]) for axis in (1, 2)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -12,33 +12,35 @@ from tfq_post.graph.model import Graph, Op, Tensor
 from tfq_post.ops.table import is_grouped, weighted_slots
 from tfq_post.tune.algebra import column_means
 from tfq_post.tune.channels import Channels
-from tfq_post.tune.tails import balanced_ends
 
 PROFILE_ROWS = 512
+_STEPS = 255
 
 
-@dataclass
 class Profile:
-    ids: np.ndarray
-    lows: np.ndarray
-    highs: np.ndarray
-    variance: np.ndarray
-    live_share: np.ndarray  # how often a channel is not clamped to zero
-    importance: np.ndarray  # the downstream effect of a unit of noise
+    def __init__(self, tensor: Tensor, ids: np.ndarray, snapshot: Snapshot) -> None:
+        self.ids, self._snapshot, self._row_count = ids, snapshot, tensor.size // len(ids)
+        values = snapshot.some_rows(PROFILE_ROWS)
+        self.variance = column_means(np.square(values - column_means(values)))[0].astype(np.float64)
+        # How often a channel is not clamped to zero.
+        self.live_share = np.maximum(
+            column_means((values != 0).astype(np.float32))[0], 1 / len(values), dtype=np.float64
+        )
+        self.importance = np.zeros(len(ids))  # the downstream effect of a unit of noise
+
+    @property
+    def lows(self) -> np.ndarray:
+        return self._snapshot.channel_ends(self._row_count, _STEPS)[0]
+
+    @cached_property
+    def highs(self) -> np.ndarray:
+        return self._snapshot.channel_ends(self._row_count, _STEPS)[1]
 
 
 def profile_channels(graph: Graph, channels: Channels, snapshots: Mapping[Tensor, Snapshot]) -> dict[Tensor, Profile]:
-    seen = {t: _summary(t, ids, snapshots[t]) for t, ids in channels.ids.items() if t in snapshots}
+    seen = {t: Profile(t, ids, snapshots[t]) for t, ids in channels.ids.items() if t in snapshots}
     _propagate_importance(graph, channels, seen)
     return seen
-
-
-def _summary(tensor: Tensor, ids: np.ndarray, snapshot: Snapshot) -> Profile:
-    values = snapshot.some_rows(PROFILE_ROWS)
-    lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // len(ids), 255)
-    variance = column_means(np.square(values - column_means(values)))[0].astype(np.float64)
-    live = np.maximum(column_means((values != 0).astype(np.float32))[0], 1 / len(values), dtype=np.float64)
-    return Profile(ids, lows, highs, variance, live, np.zeros(len(ids)))
 
 
 def per_channel_pair(op: Op, values: np.ndarray, reduce: np.ufunc) -> np.ndarray:

@@ -10,13 +10,13 @@ import numpy as np
 from tfq_post.affine import LIMITS, Range
 from tfq_post.calibrate.estimators import least_error_range
 from tfq_post.calibrate.histogram import Histogram
-from tfq_post.calibrate.snapshots import Snapshot
+from tfq_post.calibrate.snapshots import RescaledSnapshot, Snapshot
+from tfq_post.calibrate.tails import balanced_ends
 from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.graph.schema import CLAMPS, RESHAPES
 from tfq_post.plan.plan import Plan
 from tfq_post.plan.ranges import Ranges
 from tfq_post.tune.curves import Curve, curve_of
-from tfq_post.tune.tails import balanced_ends
 
 _REARRANGEMENTS = RESHAPES | {"TRANSPOSE", "SPLIT", "SPLIT_V", "UNPACK"}
 # A logit this far below the largest in its row has a probability that rounds to zero.
@@ -31,15 +31,16 @@ def tune_ranges(graph: Graph, ranges: Ranges, snapshots: Mapping[Tensor, Snapsho
     measured = dict(ranges.measured)
     for tensor, snapshot in snapshots.items():
         types = [params.dtype for params in (plan.stored.get(tensor), *map(plan.wanted.get, uses[tensor])) if params]
-        seen = Range(float(snapshot.lows.min()), float(snapshot.highs.max()))
+        lowest, highest = snapshot.lows.min(1), snapshot.highs.max(1)
+        seen = Range(float(lowest.min()), float(highest.max()))
         if not types or not seen.peak < 1e30:
             continue
         steps = max(LIMITS[dtype][1] - LIMITS[dtype][0] for dtype in types)
-        ends = balanced_ends(snapshot.lows.min(1), snapshot.highs.max(1), tensor.size, steps)
+        ends = balanced_ends(lowest, highest, tensor.size, steps)
         extent = Range(*map(float, ends))
-        if snapshot.rescaling:
+        if isinstance(snapshot, RescaledSnapshot):
             # Channels were scaled to fit these very samples, which makes their joint extremes look tame.
-            lows, highs = balanced_ends(snapshot.lows, snapshot.highs, tensor.size // tensor.shape[-1], steps)
+            lows, highs = snapshot.channel_ends(tensor.size // tensor.shape[-1], steps)
             extent = Range.union(
                 [extent, Range(float(np.quantile(lows, 1 - _COVERED)), float(np.quantile(highs, _COVERED)))]
             )

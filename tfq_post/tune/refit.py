@@ -9,7 +9,7 @@ import numpy as np
 
 from tfq_post.affine import UNBOUNDED, with_room_for_bias
 from tfq_post.calibrate.samples import Sample
-from tfq_post.calibrate.snapshots import Snapshot, rows_to_fit
+from tfq_post.calibrate.snapshots import Snapshot
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.graph.schema import CLAMPS
@@ -19,9 +19,10 @@ from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
 from tfq_post.runtime.workers import map_in_threads, standing_threads
-from tfq_post.tune.fit import Fold, LayerData, Map
+from tfq_post.tune.fit import Fold, LayerData
 from tfq_post.tune.grids import rounded
 from tfq_post.tune.patches import as_matrices, gather_patches
+from tfq_post.tune.ridge import Map
 from tfq_post.tune.stream import Stream
 
 # Covariances grow with the square of this; a wider layer is not refitted, and is rounded in runs of inputs.
@@ -55,7 +56,7 @@ def refit_layers(
 
 
 def _fold(op: Op, slots: Weighted, plan: Plan, stream: Stream, snapshot: Snapshot, samples: range) -> Fold:
-    tensor, columns = op.input(slots.input), snapshot.columns_for(rows_to_fit(op, slots), stream.count)
+    tensor, columns = op.input(slots.input), snapshot.columns_for(snapshot.fit_rows, stream.count)
     stored, wanted = plan.stored.get(tensor), plan.wanted.get(Use(op, slots.input))
     part = np.s_[samples.start : samples.stop]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfq_post.tune.algebra import Cholesky
+from tfq_post.tune.algebra import Cholesky, diagonal, transposed
 
 _RUN_SHARE = 32
 _SHRINKS = np.linspace(1, 0.45, 12, dtype=np.float32)
@@ -37,25 +37,28 @@ def round_with_feedback(
     With H = U D U' and U unit upper triangular, the cost is the sum over columns k of D_k (e U)_k^2, and
     (e U)_k depends only on columns up to k. So each column is rounded to make its own term smallest.
     """
-    order, runs = _rounding_order(np.einsum("gii->gi", covariance).mean(0))
+    order, runs = _rounding_order(diagonal(covariance).mean(0))
     backwards = order[::-1]
     root = Cholesky(covariance.take(backwards, 1).take(backwards, 2)).lower
-    root /= np.einsum("gii->gi", root)[:, None, :].copy()
-    feedback = np.ascontiguousarray(root.swapaxes(1, 2)[:, ::-1, ::-1])
-    exact = weights.swapaxes(1, 2).take(order, 1)
-    steps = np.broadcast_to(steps.swapaxes(1, 2), exact.shape)
+    root /= diagonal(root)[:, None, :].copy()
+    feedback = np.ascontiguousarray(transposed(root)[:, ::-1, ::-1])
+    exact = transposed(weights).take(order, 1)
+    # Where a row has one step, counting in steps saves dividing by it run after run.
+    by_column = transposed(steps)[:, order] if steps.shape[-1] > 1 else None
+    exact /= transposed(steps) if by_column is None else 1
     codes, errors = np.empty_like(exact), np.empty_like(exact)
     for run in runs:
         aims = feedback[:, run, : run.start] @ errors[:, : run.start]
         if aims.shape[1] > 1:
             aims = np.linalg.inv(feedback[:, run, run]) @ aims
         aims += exact[:, run]
-        step = steps[:, order[run]]
-        aims /= step
-        codes[:, order[run]] = _nearest(aims, limits)
-        aims *= step
+        if by_column is None:
+            codes[:, run] = _nearest(aims, limits)
+        else:
+            codes[:, run] = _nearest(aims / by_column[:, run], limits)
+            aims = codes[:, run] * by_column[:, run]
         np.subtract(exact[:, run], aims, out=errors[:, run])
-    return codes.swapaxes(1, 2)
+    return transposed(codes.take(np.argsort(order), 1))
 
 
 def _rounding_order(variances: np.ndarray) -> tuple[np.ndarray, list[slice]]:

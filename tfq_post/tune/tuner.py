@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from threadpoolctl import threadpool_limits
 
 from tfq_post.calibrate.samples import Sample
-from tfq_post.calibrate.snapshots import Snapshot, Snapshots
+from tfq_post.calibrate.snapshots import RescaledSnapshot, Snapshot, Snapshots
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
 from tfq_post.graph.schema import NUMPY_TYPES
 from tfq_post.ops.table import weighted_slots
@@ -86,7 +86,10 @@ def _own_layers(model: Model, graph: Graph) -> list[Op]:
 
 
 def _rescaled(snapshots: Snapshots, rescalings: Mapping[Tensor, Rescaling]) -> dict[Tensor, Snapshot]:
-    return {t: snapshot.rescaled(*rescalings[t]) if t in rescalings else snapshot for t, snapshot in snapshots.items()}
+    return {
+        t: RescaledSnapshot(snapshot, *rescalings[t]) if t in rescalings else snapshot
+        for t, snapshot in snapshots.items()
+    }
 
 
 def _search_scales(model: Model, plan: Plan, refitted: set[Op]) -> None:

@@ -1,0 +1,85 @@
+"""The change of weights that best removes a layer's residuals, by ridge regression.
+
+Data is [groups, rows, features] and comes in folds. The ridge is chosen on the first fold, which the trial
+fits do not see; if none helps there, the weights stay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfq_post.tune.algebra import Cholesky, diagonal, transposed
+
+Map = Callable[[Callable[[Any], Any], Iterable], Iterable]
+
+# Strengths of the pull toward the original weights, as multiples of inputs / rows.
+_RIDGES = (3.0, 0.3, 0.03)
+_LEAST_STRENGTH = 1e-4
+
+
+def damping(covariance: np.ndarray) -> np.ndarray:
+    """Halfway between each input's own variance and the mean: a quiet input may be louder on unseen data."""
+    variances = diagonal(covariance)
+    return (variances + variances.mean(-1, keepdims=True)) / 2 + np.float32(1e-16)
+
+
+def damped(matrices: np.ndarray, addition: np.ndarray | float) -> np.ndarray:
+    result = matrices.copy()
+    diagonal(result)[...] += addition
+    return result
+
+
+def regress(inputs: Sequence[np.ndarray], residuals: Sequence[np.ndarray], spread: Map) -> tuple[Any, np.ndarray]:
+    """The change, as [groups, outputs, inputs] or 0, and the covariance of the inputs."""
+    width, rows = inputs[0].shape[-1], sum(part.shape[1] for part in inputs)
+    problem = _ByRows(inputs, residuals) if rows < width else _ByInputs(inputs, residuals, spread)
+    chosen, best = 0.0, 0.0
+    try:
+        for ridge in _RIDGES if len(inputs) > 1 else ():
+            strength = max(ridge * width / rows, _LEAST_STRENGTH)
+            if not (gain := problem.trial_gain(strength)) > best:
+                break
+            chosen, best = strength, gain
+        return (transposed(problem.change(chosen)) if chosen else 0), problem.covariance
+    except np.linalg.LinAlgError:
+        return 0, problem.covariance
+
+
+class _ByInputs:
+    """The usual form, with an unknown for each input."""
+
+    def __init__(self, inputs: Sequence[np.ndarray], residuals: Sequence[np.ndarray], spread: Map) -> None:
+        moments = spread(lambda pair: [transposed(pair[0]) @ part for part in pair], zip(inputs, residuals))
+        (self.held_covariance, self.held_pull), *others = moments
+        self.fit_covariance, self.fit_pull = (sum((other[part] for other in others), np.float32(0)) for part in (0, 1))
+        self.covariance = self.fit_covariance + self.held_covariance
+        self.damping = damping(self.covariance)
+
+    def trial_gain(self, strength: float) -> float:
+        change = Cholesky(damped(self.fit_covariance, strength * self.damping)).solve(self.fit_pull)
+        return float(np.vdot(change, 2 * self.held_pull - self.held_covariance @ change))
+
+    def change(self, strength: float) -> np.ndarray:
+        return Cholesky(damped(self.covariance, strength * self.damping)).solve(self.fit_pull + self.held_pull)
+
+
+class _ByRows:
+    """The same answer from an unknown for each row, which is quicker where those are fewer."""
+
+    def __init__(self, inputs: Sequence[np.ndarray], residuals: Sequence[np.ndarray]) -> None:
+        self.held, self.fit = np.s_[: inputs[0].shape[1]], np.s_[inputs[0].shape[1] :]
+        joined, self.residuals = np.concatenate(inputs, 1), np.concatenate(residuals, 1)
+        self.covariance = transposed(joined) @ joined
+        self.back = transposed(joined / damping(self.covariance)[:, None])
+        self.kernel = joined @ self.back
+
+    def trial_gain(self, strength: float) -> float:
+        shares = Cholesky(damped(self.kernel[:, self.fit, self.fit], strength)).solve(self.residuals[:, self.fit])
+        removed = self.kernel[:, self.held, self.fit] @ shares
+        return float(np.vdot(removed, 2 * self.residuals[:, self.held] - removed))
+
+    def change(self, strength: float) -> np.ndarray:
+        return self.back @ Cholesky(damped(self.kernel, strength)).solve(self.residuals)
