@@ -146,7 +146,7 @@ def test_the_compiled_metric_is_reported():
 
 
 class Fickle(layers.Layer):
-    """Computes something else each time that it is traced."""
+    """Computes something else each time that it is called."""
 
     calls = 0
 
@@ -160,6 +160,30 @@ def test_an_export_that_disagrees_names_the_layer():
     report = quantize(model, normal(32, 4)).report
     assert "export_disagrees" in codes_of(report)
     assert "'fickle'" in report.verdict
+
+
+def test_a_layer_that_traces_differently_is_caught():
+    sly = layers.Lambda(lambda x: tf.sin(x) if tf.executing_eagerly() else tf.cos(x), (4,), name="sly")
+    report = quantize(keras.Sequential([keras.Input((4,)), layers.Dense(4), sly]), normal(32, 4)).report
+    assert "export_disagrees" in codes_of(report)
+    assert "'sly'" in report.verdict
+
+
+def test_layers_made_by_the_first_call_keep_their_names():
+    class Lazy(keras.Model):
+        def build(self, shape):
+            self.first, self.last = layers.Dense(4, "tanh", name="first"), layers.Dense(2, name="last")
+
+        def call(self, x):
+            return self.last(self.first(x))
+
+    assert [layer.name for layer in quantize(Lazy(), normal(32, 4)).report.layers] == ["first", "last"]
+
+
+def test_data_that_keras_refuses_gets_its_reason_in_plain_text():
+    model = keras.Sequential([keras.Input((4,)), layers.Embedding(5, 3)])
+    with pytest.raises(QuantizationError, match=r"fails on the data: indices\S* = 9 is not in \[0, 5\)"):
+        quantize(model, np.full((8, 4), 9))
 
 
 class FakeQuantDense(layers.Layer):

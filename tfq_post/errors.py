@@ -1,7 +1,11 @@
 """The package's exception and warning, and the wording that their messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Keras prints the heart of its errors in bold.
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class QuantizationError(ValueError):
@@ -35,5 +39,5 @@ def printable(text: str) -> str:
 
 def brief(error: BaseException, limit: int = 400) -> str:
     """Another library's error, short enough to quote."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(_TERMINAL_STYLE.sub("", str(error)).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."

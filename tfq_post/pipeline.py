@@ -28,7 +28,7 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
         outcome = CandidateBuilder(job, calibration).best()
         report = validate(job, calibration, outcome)
     warn_loudly(report)
-    restructure = job.source.keras.restructure if job.source.keras else None
+    restructure = job.source.keras.wrapped.restructure if job.source.keras else None
     return Result(outcome.candidate.content, report, calibration.statistics, list(job.judge.interfaces), restructure)
 
 

@@ -20,7 +20,7 @@ from tfq_post.validate.compare import compare_outputs
 from tfq_post.validate.records import Finding
 
 if TYPE_CHECKING:
-    from tfq_post.keras.wrapper import KerasModel
+    from tfq_post.keras.activations import LayerWatcher
 
 _PROBES = 2
 # Multiply-adds. Beyond this, Keras takes several times longer than the export to find the same ranges.
@@ -29,18 +29,15 @@ _FAITHFUL_SQNR, _FAITHFUL_SQNR_WITH_FAKE_QUANT = 50.0, 20.0
 
 
 class KerasLink:
-    def __init__(self, wrapped: KerasModel, model: Model, feed: Feed) -> None:
-        from tfq_post.keras.activations import LayerWatcher
-
-        self.graph = model.graphs[0]
+    def __init__(self, watcher: LayerWatcher, model: Model, feed: Feed) -> None:
+        self.watcher, self.graph = watcher, model.graphs[0]
         samples = (feed.ordinary or feed.validation)[:_PROBES]
         probes = [sample.filled(self.graph.inputs) for sample in samples]
         with stage("Matching layers to the export"):
-            self.watcher = LayerWatcher(wrapped)
             expected = self.watcher.probe(probes)
             self.bound, exported = bind(model, self.watcher.outputs, probes)
             label_layers(self.graph, self.watcher.outputs, self.bound)
-        agreement = compare_outputs(wrapped.output_names, samples, expected, exported)
+        agreement = compare_outputs(watcher.wrapped.output_names, samples, expected, exported)
         least = _FAITHFUL_SQNR_WITH_FAKE_QUANT if has_fake_quant(model) else _FAITHFUL_SQNR
         worst = min((output.sqnr for output in agreement.outputs), default=least)
         self.findings = [self._disagreement(worst)] if worst < least else []

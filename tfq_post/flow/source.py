@@ -19,7 +19,7 @@ from tfq_post.runtime.quiet import captured_native_output
 from tfq_post.validate.metrics import Metric
 
 if TYPE_CHECKING:
-    from tfq_post.keras.wrapper import KerasModel
+    from tfq_post.keras.activations import LayerWatcher
 
 _KERAS_MARKS = (b"PK\x03\x04", b"\x89HDF")
 
@@ -29,7 +29,7 @@ class Source:
     model: Model
     content: bytes | Path  # what an interpreter loads
     size: int
-    keras: KerasModel | None = None
+    keras: LayerWatcher | None = None
     metric: Metric | None = None  # the one that it was compiled with
 
 
@@ -50,10 +50,10 @@ def open_source(model: Any, data: Any, options: Options) -> Source:
         with captured_native_output():
             from tfq_post.keras.export import export
             from tfq_post.keras.metric import compiled_metric
-        graph, keras_model = export(model, data, options)
+        graph, watcher = export(model, data, options)
     content = write_model(graph)
     return Source(
-        read_model(content), content, len(content), keras_model, compiled_metric(keras_model) if keras_model else None
+        read_model(content), content, len(content), watcher, compiled_metric(watcher.wrapped) if watcher else None
     )
 
 

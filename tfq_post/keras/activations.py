@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,90 +14,92 @@ import tensorflow as tf
 
 from tfq_post.calibrate.bind import FINGERPRINT_SIZE, LayerOutput, fingerprint_positions
 from tfq_post.errors import QuantizationError, brief
-from tfq_post.keras.export import quietly
-from tfq_post.keras.wrapper import KerasModel
+from tfq_post.keras.quiet import quietly
+from tfq_post.keras.wrapper import KerasModel, with_autograph
+
+# A layer, which of its calls, and which of that call's results.
+_Place = tuple[int, int, int]
 
 
 class LayerWatcher:
-    """Traces the model once, for any kind of model: functional, sequential, nested or subclassed."""
+    """Traces any kind of model (functional, sequential, nested or subclassed) once, to export it and to watch it."""
 
     def __init__(self, wrapped: KerasModel) -> None:
         self.wrapped = wrapped
         self.outputs: list[LayerOutput] = []
-        self._tensors: list[tf.Tensor] = []
-        with quietly():
-            self._function = wrapped.trace(self._watched_call)
+        self._tensors: dict[_Place, tf.Tensor] = {}  # in the order of `outputs`
+        built = len(wrapped.model._flatten_layers())
+        self.traced = wrapped.trace(self._watched_call)
+        # Layers that the first call made were not watched.
+        if len(wrapped.model._flatten_layers()) != built:
+            self.traced = wrapped.trace(self._watched_call)
 
     def _watched_call(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        self.outputs, self._tensors = [], []
+        self.outputs, self._tensors = [], {}
         graph, numbers = tf.compat.v1.get_default_graph(), dict[str, int]()
 
-        def note(layer: keras.Layer, names: tuple[str, ...], result: Any) -> None:
-            for tensor in tf.nest.flatten(result):
-                # What a layer makes inside a loop or a branch cannot be brought out.
-                if (
-                    isinstance(tensor, tf.Tensor)
-                    and tensor.dtype == tf.float32
-                    and getattr(tensor, "graph", 0) is graph
-                ):
-                    sources = (numbers[tensor.name],) if tensor.name in numbers else _sources(tensor, numbers)
-                    numbers[tensor.name] = len(self.outputs)
-                    self.outputs.append(LayerOutput(names, bool(layer.weights), sources))
-                    self._tensors.append(tensor)
+        def note(place: _Place, layer: keras.Layer, names: tuple[str, ...], tensor: tf.Tensor) -> None:
+            # What a layer makes inside a loop or a branch cannot be brought out.
+            if getattr(tensor, "graph", None) is graph:
+                sources = (numbers[tensor.name],) if tensor.name in numbers else _sources(tensor, numbers)
+                numbers[tensor.name] = len(self.outputs)
+                self.outputs.append(LayerOutput(names, bool(layer.weights), sources))
+                self._tensors[place] = tensor
 
         with _hooked(self.wrapped.model, note):
-            results = self.wrapped.call(*inputs)
-        self._result_count = len(results)
-        return [*results, *self._tensors]
+            return self.wrapped.call(*inputs)
 
     def probe(self, probes: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
-        """Fill in each layer output's shape and fingerprint, and return the model's own outputs."""
+        """Fill in each layer output's shape and fingerprint, and return the model's own outputs.
+
+        The model runs eagerly, so that whatever goes wrong in tracing shows too.
+        """
+        outputs = dict(zip(self._tensors, self.outputs))
+        prints = {place: np.zeros((len(probes), FINGERPRINT_SIZE), np.float32) for place in outputs}
         results: list[list[np.ndarray]] = []
-        prints = [[np.zeros(0)] for _ in self.outputs]
-        for probe in reversed(probes):
-            with _unoptimized():
-                values = [tensor.numpy() for tensor in _run(self._function, probe)]
-            results.insert(0, values[: self._result_count])
-            for output, parts, value in zip(self.outputs, prints, values[self._result_count :]):
-                output.shape = value.shape
-                picked = (
-                    value.reshape(-1)[fingerprint_positions(value.size)] if value.size else np.zeros(FINGERPRINT_SIZE)
-                )
-                parts.insert(0, picked)
-        for output, parts in zip(self.outputs, prints):
-            output.fingerprint = np.concatenate(parts)
+
+        def note(place: _Place, layer: keras.Layer, names: tuple[str, ...], tensor: tf.Tensor) -> None:
+            if place in outputs and tf.executing_eagerly():
+                value = np.asarray(tensor)
+                outputs[place].shape = outputs[place].shape if results else value.shape
+                if value.size:
+                    prints[place][len(results)] = value.reshape(-1)[fingerprint_positions(value.size)]
+
+        with quietly(), self.wrapped.adapted(), _hooked(self.wrapped.model, note) as calls:
+            for probe in probes:
+                calls.clear()
+                results.append(self._run(self.wrapped.call, probe))
+        for place, output in outputs.items():
+            output.fingerprint = prints[place].ravel()
         return results
 
     def extremes(self, numbers: Sequence[int]) -> Callable[[list[np.ndarray]], np.ndarray]:
         """A function from one sample to the min and max of these layer outputs, as [2, len(numbers)]."""
+        traced, names = self.traced, [tensor.name for tensor in self._tensors.values()]
 
         def reduce(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            values = self._function(*inputs)[self._result_count :]
-            return [tf.stack([[extreme(values[n]) for n in numbers] for extreme in (tf.reduce_min, tf.reduce_max)])]
+            # Copying the traced graph is far quicker than tracing again.
+            given = map(tf.convert_to_tensor, [*inputs, *traced.captured_inputs])
+            feeds = {port.name: value for port, value in zip(traced.inputs, given)}
+            values = tf.graph_util.import_graph_def(traced.graph.as_graph_def(), feeds, [names[n] for n in numbers])
+            return [tf.stack([list(map(extreme, values)) for extreme in (tf.reduce_min, tf.reduce_max)])]
 
         with quietly():
             function = tf.function(reduce, autograph=False).get_concrete_function(*self.wrapped.specs)
-        return lambda inputs: _run(function, inputs)[0].numpy()
+        return lambda inputs: self._run(function, inputs)[0]
+
+    def _run(self, function: Callable, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = [tf.constant(value, spec.dtype) for value, spec in zip(inputs, self.wrapped.specs)]
+        try:
+            return list(map(np.asarray, function(*given)))
+        except (tf.errors.OpError, ValueError) as error:
+            raise QuantizationError(f"The Keras model fails on the data: {brief(_cause(error))}") from error
 
 
-@contextmanager
-def _unoptimized() -> Iterator[None]:
-    """Optimizing a graph takes far longer than running it twice."""
-    previous = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": previous})
-
-
-def _run(function: Any, inputs: Sequence[np.ndarray]) -> list[tf.Tensor]:
-    specs = function.structured_input_signature[0]
-    try:
-        return function(*(tf.constant(value, spec.dtype) for value, spec in zip(inputs, specs)))
-    except tf.errors.OpError as error:
-        cause = error.message.strip().splitlines()[-2:]
-        raise QuantizationError(f"The Keras model fails on the data: {brief(Exception(' '.join(cause)))}") from error
+def _cause(error: Exception) -> Exception:
+    """Keras wraps an error in the layer's name and arguments, and TensorFlow in a traceback."""
+    lines = getattr(error, "message", str(error)).split("Arguments received by")[0].strip().splitlines()
+    return Exception(re.sub(r"\{\{.*?\}\} ?", "", " ".join(lines[-2:])))
 
 
 def _sources(tensor: tf.Tensor, numbers: dict[str, int]) -> tuple[int, ...]:
@@ -123,21 +127,32 @@ def named_layers(container: keras.Layer, path: tuple[str, ...] = ()) -> Iterator
             yield from named_layers(layer, own)
 
 
+def _loops(layer: keras.Layer) -> bool:
+    """Whether it steps through a long sequence, which is slow when done eagerly."""
+    inner = [] if isinstance(layer, keras.Model) else layer._flatten_layers()
+    return any(isinstance(each, keras.layers.RNN) and not each.unroll for each in inner)
+
+
 @contextmanager
-def _hooked(model: keras.Model, note: Callable[[keras.Layer, tuple[str, ...], Any], None]) -> Iterator[None]:
+def _hooked(model: keras.Model, note: Callable[[_Place, keras.Layer, tuple[str, ...], Any], None]) -> Iterator[Counter]:
+    """Within this block, `note` is shown each float result of each layer. Yields the count of each one's calls."""
+    calls: Counter[int] = Counter()
     layers = {id(layer): (layer, names) for layer, names in reversed(list(named_layers(model)))}.values()
     previous = [vars(layer).get("call") for layer, _ in layers]
 
     def hook(layer: keras.Layer, names: tuple[str, ...], call: Callable) -> Callable:
-        # A user's own layer may branch on tensors, which works only once AutoGraph has converted it.
-        autograph = tf.__internal__.autograph
         if not call.__module__.startswith("keras."):
-            call = autograph.tf_convert(call, autograph.control_status_ctx())
+            call = with_autograph(call)
+        elif tf.executing_eagerly() and _loops(layer):
+            call = tf.function(call, autograph=False)
 
         @tf.autograph.experimental.do_not_convert
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = call(*args, **kwargs)
-            note(layer, names, result)
+            calls[id(layer)] += 1
+            for position, tensor in enumerate(tf.nest.flatten(result)):
+                if isinstance(tensor, tf.Tensor) and tensor.dtype == tf.float32:
+                    note((id(layer), calls[id(layer)], position), layer, names, tensor)
             return result
 
         return watched
@@ -145,7 +160,7 @@ def _hooked(model: keras.Model, note: Callable[[keras.Layer, tuple[str, ...], An
     try:
         for layer, names in layers:
             vars(layer)["call"] = hook(layer, names, layer.call)
-        yield
+        yield calls
     finally:
         for (layer, _), call in zip(layers, previous):
             vars(layer).pop("call", None)

@@ -15,7 +15,7 @@ import keras
 from tfq_post.atomic import PathLike, check_writable
 from tfq_post.calibrate.batches import replayable
 from tfq_post.errors import QuantizationError, QuantizationWarning, printable
-from tfq_post.keras.export import quietly
+from tfq_post.keras.quiet import quietly
 from tfq_post.options import parse_options
 from tfq_post.pipeline import quantize, rehearse
 from tfq_post.result import Result

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,44 +14,35 @@ from tfq_post.errors import QuantizationError, brief
 from tfq_post.graph.model import Model, Signature
 from tfq_post.graph.read import read_model
 from tfq_post.graph.schema import LARGEST_FILE
+from tfq_post.keras.activations import LayerWatcher
 from tfq_post.keras.load import load_keras_file, load_saved_model
+from tfq_post.keras.quiet import quietly
 from tfq_post.keras.wrapper import KerasModel
 from tfq_post.options import Options
-from tfq_post.runtime.quiet import captured_native_output
 
 SIGNATURE = "serving_default"
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), captured_native_output():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
-
-
-def export(model: Any, data: Any, options: Options) -> tuple[Model, KerasModel | None]:
+def export(model: Any, data: Any, options: Options) -> tuple[Model, LayerWatcher | None]:
     with quietly():
         if isinstance(model, Path) and model.is_dir():
             return _export_saved_model(model, options), None
         wrapped = KerasModel(load_keras_file(model, options) if isinstance(model, Path) else model, data, options)
         if 4 * sum(math.prod(weight.shape) for weight in wrapped.model.weights) > LARGEST_FILE:
             raise QuantizationError("The model's weights exceed 2 GB, the most that a flatbuffer holds. Split it.")
-        return _export_keras(wrapped, data, options), wrapped
+        return _export_keras(wrapped, data, options)
 
 
-def _export_keras(wrapped: KerasModel, data: Any, options: Options) -> Model:
+def _export_keras(wrapped: KerasModel, data: Any, options: Options) -> tuple[Model, LayerWatcher]:
     try:
-        model = _convert_function(wrapped.trace(wrapped.call), options)
+        watcher = LayerWatcher(wrapped)
+        model = _convert_function(watcher.traced, options)
     except QuantizationError:
         if data is None or not wrapped.loosen(data):
             raise
-        model = _convert_function(wrapped.trace(wrapped.call), options)
-    return _with_signature(model, wrapped.input_names, wrapped.output_names)
+        watcher = LayerWatcher(wrapped)
+        model = _convert_function(watcher.traced, options)
+    return _with_signature(model, wrapped.input_names, wrapped.output_names), watcher
 
 
 def _convert_function(function: Any, options: Options) -> Model:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,6 +14,9 @@ import tensorflow as tf
 from tfq_post.calibrate.batches import batches_of, is_array, split_labels
 from tfq_post.errors import QuantizationError, brief
 from tfq_post.options import Options
+
+# Taken outside any trace: within a converted layer, the state is whatever its caller left.
+_AUTOGRAPH_STATE = tf.__internal__.autograph.control_status_ctx()
 
 
 class KerasModel:
@@ -92,7 +95,7 @@ class KerasModel:
         self.whole_numbers = [array.dtype.kind in "iu" for array in arrays]
 
     def call(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        outputs = self.model(keras.tree.pack_sequence_as(self.structure, inputs), training=False)
+        outputs = with_autograph(self.model)(keras.tree.pack_sequence_as(self.structure, inputs), training=False)
         flat = keras.tree.flatten(outputs)
         self.output_structure = keras.tree.map_structure(lambda _: 0, outputs)
         if self.symbolic:
@@ -106,8 +109,9 @@ class KerasModel:
         """A concrete function of the flat inputs, as the model computes at inference in float32."""
         specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(self.specs)]
         try:
-            with self._adapted():
-                return tf.function(function).get_concrete_function(*specs)
+            with self.adapted():
+                # AutoGraph is slow to convert code, and only the user's needs it.
+                return tf.function(function, autograph=False).get_concrete_function(*specs)
         except QuantizationError:
             raise
         except Exception as error:
@@ -117,7 +121,7 @@ class KerasModel:
             ) from error
 
     @contextmanager
-    def _adapted(self) -> Iterator[None]:
+    def adapted(self) -> Iterator[None]:
         # A Keras loop has tensors whose size changes as it runs, which only LiteRT allows.
         longest = self.options.unroll if self.options.target == "litert" else math.inf
         with ExitStack() as undo:
@@ -142,6 +146,13 @@ class KerasModel:
 
     def restructure(self, outputs: list[np.ndarray]) -> Any:
         return keras.tree.pack_sequence_as(self.output_structure, outputs)
+
+
+def with_autograph(function: Callable) -> Callable:
+    """A user's code may branch on tensors, which works in a trace only once AutoGraph has converted it."""
+    if tf.executing_eagerly():
+        return function
+    return tf.__internal__.autograph.tf_convert(function, _AUTOGRAPH_STATE)
 
 
 def _symbolic_ports(model: keras.Model) -> tuple[Any, Any] | None:

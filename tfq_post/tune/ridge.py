@@ -54,7 +54,10 @@ class _ByInputs:
     def __init__(self, inputs: Sequence[np.ndarray], residuals: Sequence[np.ndarray], spread: Map) -> None:
         moments = spread(lambda pair: [transposed(pair[0]) @ part for part in pair], zip(inputs, residuals))
         (self.held_covariance, self.held_pull), *others = moments
-        self.fit_covariance, self.fit_pull = (sum((other[part] for other in others), np.float32(0)) for part in (0, 1))
+        self.fit_covariance, self.fit_pull = map(np.zeros_like, (self.held_covariance, self.held_pull))
+        for covariance, pull in others:
+            self.fit_covariance += covariance
+            self.fit_pull += pull
         self.covariance = self.fit_covariance + self.held_covariance
         self.damping = damping(self.covariance)
 
