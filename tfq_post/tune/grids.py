@@ -22,6 +22,8 @@ from tfq_post.tune.rounding import round_with_feedback, search_steps
 _TRIAL_WORK = 1e9
 _FEWEST_TRIALS, _MOST_TRIALS = 3, 40
 _TRIAL_SPAN = (0.8, 1.35)
+# A channel with this few 8-bit weights has scales at which they all happen to round well.
+_FEW_WEIGHTS, _LUCKY_TRIALS, _LUCKY_SPAN = 32, 8, (1.0, 1.1)
 
 
 def searched_params(op: Op, weights: np.ndarray, plan: Plan, importance: np.ndarray | None = None) -> Params:
@@ -50,12 +52,7 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
     """`covariances` are of consecutive runs of the inputs."""
     importance = np.concatenate([diagonal(part) for part in covariances], -1)
     params = searched_params(op, weights, plan, importance)
-    trials = [params]
-    if params.dtype == "int4" and not params.block:
-        # Error feedback moves the best scale, and only rounding at a scale shows its true cost.
-        count = int(np.clip(_TRIAL_WORK / (weights.size * weights.shape[-1]), _FEWEST_TRIALS, _MOST_TRIALS))
-        factors = np.geomspace(*_TRIAL_SPAN, 2 * count + 1)[1::2]
-        trials = [_allowed(op, params, params.scale * factor, plan) for factor in factors]
+    trials = [_allowed(op, params, params.scale * factor, plan) for factor in _trial_factors(op, weights, params)] or [params]
     steps = np.concatenate([_steps_like(weights, trial) for trial in trials], 1)
     stacked, (lowest, highest) = np.tile(weights, (1, len(trials), 1)), LIMITS[params.dtype]
     limits = max(lowest, -127) - params.zero, highest - params.zero
@@ -76,10 +73,20 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
         codes = np.take_along_axis(codes, best[:, None, :, None], 1)
         scales = np.stack([trial.scale for trial in trials])
         params = Params(
-            "int4", scales[best.ravel()[: params.scale.size], np.arange(params.scale.size)], axis=params.axis
+            params.dtype, scales[best.ravel()[: params.scale.size], np.arange(params.scale.size)], axis=params.axis
         )
     values = as_weights(op, (codes[:, 0] + params.zero).astype("uint8" if params.dtype == "uint8" else "int8"))
     return replace(plan.constants[Use(op, 1)], params=params, values=values)
+
+
+def _trial_factors(op: Op, weights: np.ndarray, params: Params) -> Sequence[float]:
+    """Error feedback moves the best scale, and only rounding at a scale shows its true cost."""
+    if params.dtype == "int4" and not params.block:
+        count = int(np.clip(_TRIAL_WORK / (weights.size * weights.shape[-1]), _FEWEST_TRIALS, _MOST_TRIALS))
+        return np.geomspace(*_TRIAL_SPAN, 2 * count + 1)[1::2].tolist()
+    if params.dtype == "int8" and params.axis is not None and weights.shape[-1] <= _FEW_WEIGHTS:
+        return np.geomspace(*_LUCKY_SPAN, _LUCKY_TRIALS).tolist()
+    return []
 
 
 def _format(op: Op, plan: Plan) -> WeightFormat:
