@@ -18,7 +18,7 @@ _ROUNDS = 16
 MOST_FACTOR = 1e4
 # Error feedback leaves about this much of the weights' rounding noise.
 _WEIGHT_NOISE_LEFT = 0.3
-_RARE_FLOOR = 0.25
+_RARELY_LIVE = 0.25
 
 
 def _softened(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -39,10 +39,10 @@ class ActivationNoise:
         reach = np.maximum(activation.highs - shift, shift - activation.lows)
         one_sided = activation.lows.min() > -0.2 * reach.max() and not np.any(shift)
         self.importance = activation.importance * activation.live_share * _noise(dtype) * (1 if one_sided else 4)
-        # A channel that calibration hardly woke may do more later, so it is given a typical contribution.
+        # A channel that is seldom awake may do far more on unseen data, so it is given a typical contribution.
         weight = np.sqrt(activation.importance) + 1e-30
-        typical = _RARE_FLOOR * np.median((reach * weight)[reach > 0]) / weight if reach.any() else reach
-        rare = (activation.live_share < 0.02) | (reach == 0)
+        typical = np.median((reach * weight)[reach > 0]) / weight if reach.any() else reach
+        rare = (activation.live_share < _RARELY_LIVE) | (reach == 0)
         self.reach = np.where(rare, np.maximum(reach, np.minimum(typical, reach.max())), reach)
 
     def push(self, factors: np.ndarray, up: np.ndarray, down: np.ndarray) -> None:
