@@ -27,6 +27,7 @@ SWITCHES = {
     "range search": (8, lambda: mock.patch("tfq_post.tune.tuner.tune_ranges", _min_max)),
     "weight refit": (8, lambda: mock.patch.object(ridge, "_RIDGES", ())),
     "error feedback": (8, lambda: mock.patch.object(grids, "round_with_feedback", _diagonal)),
+    "scale trials for few weights": (8, lambda: mock.patch.object(grids, "_FEW_WEIGHTS", 0)),
     "bias correction": (8, lambda: mock.patch.object(fit.LayerData, "corrected_bias", lambda self, w, o, bias: bias)),
     "nothing, 4-bit": (4, lambda: mock.patch.dict({})),
     "scale search, 4-bit": (4, _no_search),

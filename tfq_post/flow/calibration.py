@@ -17,16 +17,14 @@ from tfq_post.calibrate.snapshots import Snapshots
 from tfq_post.calibrate.statistics import Statistics, fingerprint
 from tfq_post.errors import QuantizationError
 from tfq_post.flow.job import Job
+from tfq_post.flow.prepare import rescale_by_ranges
 from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.ops.table import spec_of
 from tfq_post.options import Options
-from tfq_post.plan.hazards import index_carriers
 from tfq_post.plan.names import resolve_pins
 from tfq_post.plan.ranges import Ranges
-from tfq_post.transform.rescale_comparisons import rescale_comparisons
-from tfq_post.transform.shrink_masks import shrink_masks
 
-_FOUR_BIT_EFFORT = 2
+_FOUR_BIT_EFFORT = 4
 
 
 @dataclass
@@ -45,14 +43,7 @@ def calibrate(job: Job) -> Calibration:
     calibration = gather(job, can_tune and options.scheme != "float16")
     ranges = estimate_ranges(job.model, calibration.statistics, options)
     if options.is_integer:
-        known = {
-            t: extent for t in job.model.tensors() if t.is_activation and (extent := ranges.free(t, options.scheme))
-        }
-        lowest, highest = LIMITS[options.scheme]
-        masked = shrink_masks(job.model, known, highest - lowest)
-        exempt = {*index_carriers(job.model), *job.unrunnable}
-        compared = rescale_comparisons(job.model, {**known, **ranges.pinned}, options.scheme, exempt)
-        ranges = replace(ranges, measured={**ranges.measured, **masked, **compared})
+        ranges, masked = rescale_by_ranges(job.model, ranges, options, job.unrunnable)
         if options.io_type == "float":
             ports = [(t, drawn, i) for graph, drawn in calibration.samples.items() for i, t in enumerate(graph.inputs)]
             ranges = replace(ranges, cramped_inputs={t for t, drawn, i in ports if cramped_feature(drawn, i)})

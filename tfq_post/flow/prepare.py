@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+from tfq_post.affine import LIMITS
 from tfq_post.calibrate.samples import Sample
-from tfq_post.graph.model import Graph, Model, Op
+from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.graph.slices import without_ops
 from tfq_post.graph.verify import verify
 from tfq_post.ops.targets import Target
 from tfq_post.options import Options
+from tfq_post.plan.hazards import index_carriers
 from tfq_post.plan.names import downstream, named_tensors
+from tfq_post.plan.ranges import Ranges
 from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
 from tfq_post.transform.fold_constants import fold_constants, fold_float16
 from tfq_post.transform.fold_fake_quant import fold_fake_quant
@@ -19,8 +23,10 @@ from tfq_post.transform.fuse import fuse
 from tfq_post.transform.inline_composites import inline_composites
 from tfq_post.transform.integer_ids import drop_negative_ids, retype_id_inputs
 from tfq_post.transform.prune import prune
+from tfq_post.transform.rescale_comparisons import rescale_comparisons
 from tfq_post.transform.rewrite_ops import rewrite_ops
 from tfq_post.transform.share_differences import share_differences
+from tfq_post.transform.shrink_masks import shrink_masks
 
 # Their results, and so the shapes after them, are known only once the graph has run.
 _SHAPES_AT_RUN_TIME = frozenset({"SHAPE", "WHILE", "IF"})
@@ -59,6 +65,18 @@ def simplify(model: Model, examples: Mapping[Graph, Sequence[Sample]], options: 
     if any(tensor.is_dynamic and tensor not in settled for tensor in model.tensors()):
         _settle_shapes(model, examples)
     verify(model)
+
+
+def rescale_by_ranges(
+    model: Model, ranges: Ranges, options: Options, unrunnable: Collection[Op]
+) -> tuple[Ranges, Collection[Tensor]]:
+    """The passes that need ranges. Returns the ranges afterwards, and the tensors whose values have changed."""
+    known = {t: extent for t in model.tensors() if t.is_activation and (extent := ranges.free(t, options.scheme))}
+    lowest, highest = LIMITS[options.scheme]
+    masked = shrink_masks(model, known, highest - lowest)
+    exempt = {*index_carriers(model), *unrunnable}
+    compared = rescale_comparisons(model, {**known, **ranges.pinned}, options.scheme, exempt)
+    return replace(ranges, measured={**ranges.measured, **masked, **compared}), masked
 
 
 def label_by_tensor_names(model: Model) -> None:

@@ -52,7 +52,8 @@ def rounded(op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.nd
     """`covariances` are of consecutive runs of the inputs."""
     importance = np.concatenate([diagonal(part) for part in covariances], -1)
     params = searched_params(op, weights, plan, importance)
-    trials = [_allowed(op, params, params.scale * factor, plan) for factor in _trial_factors(op, weights, params)] or [params]
+    factors = _trial_factors(op, weights, params)
+    trials = [_allowed(op, params, params.scale * factor, plan) for factor in factors] or [params]
     steps = np.concatenate([_steps_like(weights, trial) for trial in trials], 1)
     stacked, (lowest, highest) = np.tile(weights, (1, len(trials), 1)), LIMITS[params.dtype]
     limits = max(lowest, -127) - params.zero, highest - params.zero
