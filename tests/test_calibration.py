@@ -85,3 +85,21 @@ def test_nan_weights_are_traced_to_their_layer():
     content = net.content(net.op("ABS", net.op("PRELU", net.input(1, 64, 64, 4), factors, name="spoiled")))
     with pytest.raises(QuantizationError, match=r"NaN.*'spoiled'|'spoiled'.*NaN"):
         quantize(content, net.data(8)[0])
+
+
+@pytest.mark.parametrize("row", [3, 77, 398])
+def test_a_fully_masked_row_is_reported_as_nan(row):
+    net = Net()
+    scores, mask = net.dense(net.input(1, 400, 64), 64), net.input(1, 400, 1, dtype="bool")
+    masked = net.op("SELECT_V2", mask, scores, -np.inf)
+    content = net.content(net.dense(net.op("SOFTMAX", masked, table="Softmax", beta=1.0, name="weights"), 8))
+    x, allowed = net.data(16)[0], np.ones((16, 1, 400, 1), bool)
+    allowed[5, 0, row] = False
+    with pytest.raises(QuantizationError, match="NaN at 'weights' on sample 5"):
+        quantize(content, [x, allowed])
+
+
+def test_huge_values_of_both_signs_are_not_nan():
+    net = Net()
+    content = net.content(net.op("TANH", net.mul(net.input(1, 4000, 2), 3e38)))
+    assert collect_statistics(content, net.data(8)[0]).samples == 8

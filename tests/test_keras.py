@@ -169,6 +169,14 @@ def test_a_layer_that_traces_differently_is_caught():
     assert "'sly'" in report.verdict
 
 
+def test_a_layer_that_works_only_in_a_graph():
+    slope = layers.Lambda(lambda x: tf.gradients(tf.tanh(x), x)[0], (4,), name="slope")
+    model, x = keras.Sequential([keras.Input((4,)), layers.Dense(4), slope, layers.Dense(2)]), normal(64, 4)
+    result = quantize(model, x)
+    assert "slope" in [layer.name for layer in result.report.layers]
+    assert sqnr(model.predict(x, verbose=0), result.predict(x)) > 25
+
+
 def test_layers_made_by_the_first_call_keep_their_names():
     class Lazy(keras.Model):
         def build(self, shape):

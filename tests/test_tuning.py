@@ -75,6 +75,14 @@ def test_rounding_errors_are_hidden_where_the_inputs_do_not_go(scheme):
     assert worst_sqnr(content, tuned, x[128:]) > worst_sqnr(content, plain, x[128:]) + 6
 
 
+@pytest.mark.parametrize("scheme", ["int8", "uint8", "int16", "dynamic", "weight_only", "subchannel", "blockwise"])
+@pytest.mark.parametrize("build", [mlp, small_cnn])
+def test_every_scheme_is_tuned_through_several_layers(build, scheme):
+    content, x = build(width=64) if build is mlp else build()
+    plain, tuned = (quantize(content, x[:64], scheme=scheme, tune=tune).content for tune in (False, True))
+    assert worst_sqnr(content, tuned, x[64:]) > min(worst_sqnr(content, plain, x[64:]) - 3, 25)
+
+
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_four_bit_weights_are_packed(kernels):
     content, x = small_cnn()
@@ -164,3 +172,10 @@ def test_estimators_by_name():
     assert (
         sqnr(np.abs(x), results["mse"].predict(x)) >= max(sqnr(np.abs(x), r.predict(x)) for r in results.values()) - 0.1
     )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_activations_whose_squares_overflow_do_no_harm():
+    net = Net()
+    x = net.conv(net.input(1, 9, 9, 3), 80, activation="RELU", gains=1e18)
+    assert gain(net, net.conv(net.depthwise(x), 4), count=48) > -1

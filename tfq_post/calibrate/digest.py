@@ -2,7 +2,7 @@
 
 It does so while they are still in the cache, and without the GIL, for a small part of what NumPy takes.
 The vector holds, for one tensor after another: the rows for its snapshot; then the lows of its channels;
-then their highs; then the rows for its histogram.
+then their highs; then their sums, which show the NaN that the extremes pass over; then the rows for its histogram.
 """
 
 from __future__ import annotations
@@ -18,12 +18,9 @@ from tfq_post.calibrate.histogram import VALUES_PER_RUN
 from tfq_post.calibrate.samples import Sample, have_stored_shapes
 from tfq_post.calibrate.snapshots import Snapshots, row_positions
 from tfq_post.graph.model import Graph, Op, Tensor, constant
-from tfq_post.graph.schema import kinds, make_options
+from tfq_post.graph.schema import make_options
 from tfq_post.graph.shapes import steady_tensors
-from tfq_post.ops.table import OPS
 
-# The interpreter's reductions pass over NaN, so what these ops make must be read whole.
-_MAKERS_OF_NAN = kinds("DIV LOG SQRT RSQRT")
 _MOST_DIMENSIONS = 5
 _NARROW = 16
 _REDUCER = make_options("Reducer")
@@ -50,13 +47,13 @@ class Digest:
         self._gathers: list[Op] = []
         kept = {t: snapshots[t].recorded.shape[1] for t in tensors if snapshots and t in snapshots}
         recorded = [self._rows(tensor, count, for_snapshot=True) for tensor, count in kept.items()]
-        lows, highs = ([self._reduced(kind, tensor) for tensor in tensors] for kind in ("REDUCE_MIN", "REDUCE_MAX"))
+        lows, highs, sums = ([self._reduced(kind, t) for t in tensors] for kind in ("REDUCE_MIN", "REDUCE_MAX", "SUM"))
         counted = [self._rows(t, math.ceil(VALUES_PER_RUN / t.shape[-1]), for_snapshot=False) for t in tensors]
-        parts = recorded + lows + highs + counted
+        parts = recorded + lows + highs + sums + counted
         vector = Tensor("digest", (sum(part.size for part in parts),))
         # XNNPACK takes the reductions along with the model; the gathers would cut it into pieces, so they wait.
         graph.ops = _each_after_its_source(graph, self._reductions) + self._gathers
-        graph.ops.append(Op("CONCATENATION", list(parts), [vector], make_options("Concatenation")))
+        graph.ops.append(Op("CONCATENATION", [*parts], [vector], make_options("Concatenation")))
         graph.inputs, graph.outputs = [*graph.inputs, *self._choices.values()], [*graph.outputs, vector]
         self.channel_edges, self.histogram_edges = (np.cumsum([0, *(t.size for t in ts)]) for ts in (lows, counted))
         self.block = snapshots.side_by_side(tensors) if snapshots else np.empty((0, 0), np.float32)
@@ -77,11 +74,11 @@ class Digest:
         return np.stack(np.unravel_index(positions, rows.axes), -1).astype(np.int32)
 
     def record(self, index: int, vector: np.ndarray) -> list[np.ndarray]:
-        """Fill in this sample's snapshots, and return its lows, its highs and its values for the histograms."""
+        """Fill in this sample's snapshots, and return its lows, highs, sums and values for the histograms."""
         if index < len(self.block):
             self.block[index] = vector[: self.block.shape[1]]
         channels = self.channel_edges[-1]
-        return np.split(vector[self._lows_start :], [channels, 2 * channels])
+        return np.split(vector[self._lows_start :], [channels, 2 * channels, 3 * channels])
 
     def _reduced(self, kind: str, tensor: Tensor) -> Tensor:
         if tensor.size == tensor.shape[-1]:
@@ -116,10 +113,9 @@ def digestible(graph: Graph, samples: Sequence[Sample]) -> list[Tensor]:
     if not have_stored_shapes(samples, graph.inputs):
         return []
     steady = steady_tensors(graph)
-    made = [t for op in graph.ops if op.kind in OPS and op.kind not in _MAKERS_OF_NAN for t in op.outputs]
     return [
         tensor
-        for tensor in dict.fromkeys(graph.inputs + made)
+        for tensor in graph.tensors()
         if tensor.is_activation and tensor in steady and tensor.size and 0 < len(tensor.shape) <= _MOST_DIMENSIONS
     ]
 

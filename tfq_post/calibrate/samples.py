@@ -217,7 +217,7 @@ class Drawer:
         labels = tuple(None if part is None else np.array(taken(part, size)) for part in batch.labels)
         stateful = self.interface.has_memory or any(array is None for array in arrays)
         continues = stateful and bool(pick % batch.sequence_length if batch.sequence_length else number)
-        checksum = zlib.crc32(b"".join(_digest(array) for array in arrays if array is not None))
+        checksum = zlib.crc32(b"".join(_checksum(array) for array in arrays if array is not None))
         kept = tuple(
             self.spool.keep(array) if self.spool and array is not None and array.flags.owndata else array
             for array in arrays
@@ -225,7 +225,7 @@ class Drawer:
         return Sample(number, kept, labels, continues, checksum)
 
 
-def _digest(array: np.ndarray) -> bytes:
+def _checksum(array: np.ndarray) -> bytes:
     """Bytes that tell one sample from another; summing stretches is far quicker than hashing them all."""
     if array.dtype.hasobject:
         return repr(array.tolist()).encode()

@@ -16,6 +16,7 @@ from tfq_post.graph.model import Tensor
 
 _PENDING_RUNS, _PENDING_BINS = 128, 1 << 24
 _STACKED_VALUES, _MOST_STACKED = 1 << 18, 32
+_HUGE = 1e30
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -99,9 +100,10 @@ class DigestTally:
         self.tensors: dict[str, TensorStatistics] = {}
 
     def observe(self, index: int, vector: np.ndarray) -> None:
-        lows, highs, values = self.digest.record(index, vector)
-        if np.isnan(values.min()):
-            number = np.searchsorted(self.digest.histogram_edges[1:], np.isnan(values).argmax(), "right")
+        lows, highs, sums, values = self.digest.record(index, vector)
+        # Huge values of both signs can also sum to NaN.
+        if (spoiled := np.isnan(sums) & ~(highs > _HUGE)).any():
+            number = np.searchsorted(self.digest.channel_edges[1:], spoiled.argmax(), "right")
             raise NanError(index, self.digest.tensors[number])
         np.fmin(self.lows, lows, out=self.lows)
         np.fmax(self.highs, highs, out=self.highs)
@@ -115,9 +117,8 @@ class DigestTally:
         if len(pending):
             lows = np.minimum.reduceat(self.lows, digest.channel_edges[:-1])
             highs = np.maximum.reduceat(self.highs, digest.channel_edges[:-1])
-            for tensor, low, high, bins in zip(
-                digest.tensors, lows, highs, np.hsplit(pending, digest.histogram_edges[1:-1])
-            ):
+            columns = np.hsplit(pending, digest.histogram_edges[1:-1])
+            for tensor, low, high, bins in zip(digest.tensors, lows, highs, columns):
                 _add(self.tensors, tensor, low, high, Histogram.counting(bins))
         return self.tensors
 

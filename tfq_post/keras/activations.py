@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,10 +18,12 @@ from tfq_post.keras.wrapper import KerasModel, with_autograph
 
 # A layer, which of its calls, and which of that call's results.
 _Place = tuple[int, int, int]
+_Glimpse = tuple[tuple[int, ...], np.ndarray]  # a tensor's shape, and a few of its values
+_Run = tuple[list[np.ndarray], dict[_Place, _Glimpse]]  # the model's outputs, and its layers'
 
 
 class LayerWatcher:
-    """Traces any kind of model (functional, sequential, nested or subclassed) once, to export it and to watch it."""
+    """Traces any kind of model (functional, sequential, nested or subclassed), to export it and to watch it."""
 
     def __init__(self, wrapped: KerasModel) -> None:
         self.wrapped = wrapped
@@ -50,56 +51,71 @@ class LayerWatcher:
             return self.wrapped.call(*inputs)
 
     def probe(self, probes: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
-        """Fill in each layer output's shape and fingerprint, and return the model's own outputs.
+        """Fill in each layer output's shape and fingerprint, and return the model's own outputs."""
+        try:
+            runs = self._probe_eagerly(probes)
+        except Exception:
+            # Some layers work only in a graph. If the data is at fault, the graph fails too.
+            runs = self._probe_traced(probes)
+        for place, output in zip(self._tensors, self.outputs):
+            glimpses = [seen.get(place, _glimpse(np.zeros(0))) for _, seen in runs]
+            output.shape, output.fingerprint = glimpses[0][0], np.concatenate([values for _, values in glimpses])
+        return [results for results, _ in runs]
 
-        The model runs eagerly, so that whatever goes wrong in tracing shows too.
-        """
-        outputs = dict(zip(self._tensors, self.outputs))
-        prints = {place: np.zeros((len(probes), FINGERPRINT_SIZE), np.float32) for place in outputs}
-        results: list[list[np.ndarray]] = []
+    def _probe_eagerly(self, probes: Sequence[list[np.ndarray]]) -> list[_Run]:
+        """This way, whatever goes wrong in tracing shows too."""
+        seen: dict[_Place, _Glimpse] = {}
 
         def note(place: _Place, layer: keras.Layer, names: tuple[str, ...], tensor: tf.Tensor) -> None:
-            if place in outputs and tf.executing_eagerly():
-                value = np.asarray(tensor)
-                outputs[place].shape = outputs[place].shape if results else value.shape
-                if value.size:
-                    prints[place][len(results)] = value.reshape(-1)[fingerprint_positions(value.size)]
+            if place in self._tensors and tf.executing_eagerly():
+                seen[place] = _glimpse(np.asarray(tensor))
 
+        runs = []
         with quietly(), self.wrapped.adapted(), _hooked(self.wrapped.model, note) as calls:
             for probe in probes:
                 calls.clear()
-                results.append(self._run(self.wrapped.call, probe))
-        for place, output in outputs.items():
-            output.fingerprint = prints[place].ravel()
-        return results
+                runs.append((self._run(self.wrapped.call, probe), dict(seen)))
+        return runs
+
+    def _probe_traced(self, probes: Sequence[list[np.ndarray]]) -> list[_Run]:
+        function, count = self._reading([*self.traced.outputs, *self._tensors.values()], list), len(self.traced.outputs)
+        runs = (self._run(function, probe) for probe in probes)
+        return [(values[:count], dict(zip(self._tensors, map(_glimpse, values[count:])))) for values in runs]
 
     def extremes(self, numbers: Sequence[int]) -> Callable[[list[np.ndarray]], np.ndarray]:
         """A function from one sample to the min and max of these layer outputs, as [2, len(numbers)]."""
-        traced, names = self.traced, [tensor.name for tensor in self._tensors.values()]
 
-        def reduce(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            # Copying the traced graph is far quicker than tracing again.
-            given = map(tf.convert_to_tensor, [*inputs, *traced.captured_inputs])
-            feeds = {port.name: value for port, value in zip(traced.inputs, given)}
-            values = tf.graph_util.import_graph_def(traced.graph.as_graph_def(), feeds, [names[n] for n in numbers])
+        def reduce(values: list[tf.Tensor]) -> list[tf.Tensor]:
             return [tf.stack([list(map(extreme, values)) for extreme in (tf.reduce_min, tf.reduce_max)])]
 
-        with quietly():
-            function = tf.function(reduce, autograph=False).get_concrete_function(*self.wrapped.specs)
+        tensors = list(self._tensors.values())
+        function = self._reading([tensors[number] for number in numbers], reduce)
         return lambda inputs: self._run(function, inputs)[0]
+
+    def _reading(self, tensors: list[tf.Tensor], finish: Callable[[list[tf.Tensor]], list[tf.Tensor]]) -> Callable:
+        """A function of the inputs that reads these traced tensors. Copying the graph is quicker than a new trace."""
+        traced, names = self.traced, [tensor.name for tensor in tensors]
+
+        def read(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            given = map(tf.convert_to_tensor, [*inputs, *traced.captured_inputs])
+            feeds = {port.name: value for port, value in zip(traced.inputs, given)}
+            return finish(tf.graph_util.import_graph_def(traced.graph.as_graph_def(), feeds, names))
+
+        with quietly():
+            return tf.function(read, autograph=False).get_concrete_function(*self.wrapped.specs)
 
     def _run(self, function: Callable, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = [tf.constant(value, spec.dtype) for value, spec in zip(inputs, self.wrapped.specs)]
         try:
             return list(map(np.asarray, function(*given)))
-        except (tf.errors.OpError, ValueError) as error:
-            raise QuantizationError(f"The Keras model fails on the data: {brief(_cause(error))}") from error
+        except tf.errors.OpError as error:
+            cause = " ".join(error.message.strip().splitlines()[-2:]).split("[[")[0]
+            raise QuantizationError(f"The Keras model fails on the data: {brief(Exception(cause))}") from error
 
 
-def _cause(error: Exception) -> Exception:
-    """Keras wraps an error in the layer's name and arguments, and TensorFlow in a traceback."""
-    lines = getattr(error, "message", str(error)).split("Arguments received by")[0].strip().splitlines()
-    return Exception(re.sub(r"\{\{.*?\}\} ?", "", " ".join(lines[-2:])))
+def _glimpse(value: np.ndarray) -> _Glimpse:
+    picked = value.reshape(-1)[fingerprint_positions(value.size)] if value.size else np.zeros(FINGERPRINT_SIZE)
+    return value.shape, picked
 
 
 def _sources(tensor: tf.Tensor, numbers: dict[str, int]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -50,7 +51,9 @@ def refit_layers(
             count = max(min(_FOLDS, stream.count // _FEWEST_IN_FOLD), 1)
             ranges = [range(stream.count * i // count, stream.count * (i + 1) // count) for i in range(count)]
             folds = list(spread(partial(_fold, op, slots, plan, stream, snapshot), ranges))
-            plan.constants |= _refit(op, slots, plan, LayerData(folds, spread))
+            # Activations so large that their squares overflow leave the layer as it was planned.
+            with suppress(np.linalg.LinAlgError):
+                plan.constants |= _refit(op, slots, plan, LayerData(folds, spread))
             release_pages()
             advance()
 

@@ -37,15 +37,16 @@ def regress(inputs: Sequence[np.ndarray], residuals: Sequence[np.ndarray], sprea
     width, rows = inputs[0].shape[-1], sum(part.shape[1] for part in inputs)
     problem = _ByRows(inputs, residuals) if rows < width else _ByInputs(inputs, residuals, spread)
     chosen, best = 0.0, 0.0
-    try:
-        for ridge in _RIDGES if len(inputs) > 1 else ():
-            strength = max(ridge * width / rows, _LEAST_STRENGTH)
-            if not (gain := problem.trial_gain(strength)) > best:
-                break
-            chosen, best = strength, gain
-        return (transposed(problem.change(chosen)) if chosen else 0), problem.covariance
-    except np.linalg.LinAlgError:
-        return 0, problem.covariance
+    for ridge in _RIDGES if len(inputs) > 1 else ():
+        strength = max(ridge * width / rows, _LEAST_STRENGTH)
+        try:
+            gain = problem.trial_gain(strength)
+        except np.linalg.LinAlgError:
+            break
+        if not gain > best:
+            break
+        chosen, best = strength, gain
+    return (transposed(problem.change(chosen)) if chosen else 0), problem.covariance
 
 
 class _ByInputs:

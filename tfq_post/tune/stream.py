@@ -1,6 +1,6 @@
 """The calibration samples on their way through a planned model, a few ops at a time.
 
-There is no simulator: each stretch is written as a small model and run on the real interpreter.
+Each stretch is written as a small model and run on the real interpreter.
 """
 
 from __future__ import annotations
@@ -86,14 +86,17 @@ class Stream:
         inputs, results = [self.values[t] for t in part.graphs[0].inputs], list(map(self._room_for, outputs))
         has_state = any(tensor.is_variable for tensor in part.tensors())
         size = sum(tensor.size for each in ops for tensor in each.outputs + each.operands if not tensor.is_constant)
-        stacks = self.steady.issuperset(part.tensors()) and all(map(_keeps_rows_apart, ops))
-        runs = math.ceil(self.count / (min(max(_BATCH_VALUES // max(size, 1), 1), _LARGEST_BATCH) if stacks else 1))
+        # An op that is lowered to others may have the batch size written into them.
+        emulated = {op.kind for op in lowered.ops()} - {op.kind for op in ops} - {"QUANTIZE", "DEQUANTIZE"}
+        stacks = not emulated and self.steady.issuperset(part.tensors()) and all(map(_keeps_rows_apart, ops))
+        fitting = min(max(_BATCH_VALUES // max(size, 1), 1), _LARGEST_BATCH) if stacks else 1
+        runs = math.ceil(self.count / fitting)
         batch = math.ceil(self.count / runs)
 
         def work(numbers: Iterator[int]) -> None:
             session = Session(content)
             for number in numbers:
-                start, stop = (-(-self.count * edge // runs) for edge in (number, number + 1))
+                start, stop = (math.ceil(self.count * edge / runs) for edge in (number, number + 1))
                 if has_state:
                     session.reset()
                 # Short batches are filled up, since a new size makes the interpreter start afresh.
@@ -112,7 +115,7 @@ class Stream:
 
 
 def _hasten_hard_swish(graph: Graph) -> None:
-    """Its integer kernel is twenty times slower than XNNPACK's float one, and differs only at a few ties."""
+    """Its integer kernel is many times slower than XNNPACK's float one, and differs only at a few ties."""
     ops = []
     for op in graph.ops:
         if op.kind == "HARD_SWISH" and op.output.dtype == "int8":
