@@ -25,6 +25,8 @@ _ENOUGH_SAMPLES, _MOST_EXTREMES = 256, 2 << 20
 _RANGE_VALUES = 1 << 16
 _ROWS_PER_WEIGHT = 16
 _FEWEST_ROWS, _FEWEST_DEPTHWISE_ROWS = 2048, 512
+# A narrow layer's rows cost little, so it gets more of them.
+_CHEAP_VALUES, _PLENTY_OF_ROWS = 1 << 19, 8192
 _MOST_PATCH_VALUES = 8 << 20
 
 
@@ -88,7 +90,8 @@ def _rows_to_fit(op: Op, slots: Weighted, effort: int) -> int:
     rows = effort * _ROWS_PER_WEIGHT * fan_in
     if op.kind == "DEPTHWISE_CONV_2D":
         return max(min(rows, _MOST_PATCH_VALUES // weights.size), _FEWEST_DEPTHWISE_ROWS)
-    return min(max(rows, effort * _FEWEST_ROWS), _MOST_PATCH_VALUES // fan_in + 1)
+    fewest = max(_FEWEST_ROWS, min(_CHEAP_VALUES // (fan_in + weights.shape[slots.axis]), _PLENTY_OF_ROWS))
+    return min(max(rows, effort * fewest), _MOST_PATCH_VALUES // fan_in + 1)
 
 
 @functools.lru_cache(maxsize=512)

@@ -70,7 +70,7 @@ def gather(job: Job, for_tuning: bool) -> Calibration:
     snapshots = {}
     if for_tuning:
         graphs = [graph for graph in job.runnable.graphs if graph in samples]
-        # With 8 bits, further rows gain nothing.
+        # With 8 bits, further rows gain too little for their time.
         effort = _FOUR_BIT_EFFORT if options.wants_four_bits else 1
         snapshots = {graph: Snapshots(graph, len(samples[graph]), effort) for graph in graphs}
     statistics = measure(job.runnable, fingerprint(job.source.model), samples, snapshots)
