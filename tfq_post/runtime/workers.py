@@ -21,6 +21,7 @@ _MOST_WORKERS = 8
 class _ThreadState(threading.local):
     pool: ThreadPoolExecutor | None = None
     is_background = False
+    is_worker = False  # if so, the other cores are taken
 
 
 _state = _ThreadState()
@@ -31,7 +32,7 @@ def cores() -> int:
 
 
 def worker_count(bytes_each: int = 0) -> int:
-    free = cores() - _state.is_background
+    free = 1 if _state.is_worker else cores() - _state.is_background
     return max(1, min(free, _MOST_WORKERS, _WORKER_MEMORY // max(bytes_each, 1)))
 
 
@@ -71,18 +72,21 @@ def share_out(work: Callable[[Iterator[int]], Outcome], count: int, workers: int
     indices, stop = iter(range(count)), threading.Event()
 
     def run() -> Outcome:
+        _state.is_worker = True
         try:
             return work(index for index in indices if not stop.is_set())
         except BaseException:
             stop.set()
             raise
+        finally:
+            _state.is_worker = False
 
     with standing_threads() as pool:
         others = [pool.submit(run) for _ in range(workers - 1)]
         return [run(), *(other.result() for other in others if not other.cancel())]
 
 
-def map_in_threads(function: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
-    listed = list(items)
-    results = ChainMap(*share_out(lambda mine: {i: function(listed[i]) for i in mine}, len(listed), worker_count()))
+def map_in_threads(function: Callable[[Item], Outcome], items: Iterable[Item], bytes_each: int = 0) -> list[Outcome]:
+    listed, workers = list(items), worker_count(bytes_each)
+    results = ChainMap(*share_out(lambda mine: {i: function(listed[i]) for i in mine}, len(listed), workers))
     return [results[index] for index in range(len(listed))]

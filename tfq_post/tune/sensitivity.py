@@ -19,6 +19,7 @@ from tfq_post.plan.plan import Choice
 from tfq_post.plan.planner import Planner
 from tfq_post.progress import stage
 from tfq_post.runtime.tracer import Program, Tracer
+from tfq_post.runtime.workers import map_in_threads
 from tfq_post.transform.lower import lower
 from tfq_post.tune.candidate import Candidate
 from tfq_post.validate.describe import layer_output, ops_by_layer
@@ -27,7 +28,8 @@ from tfq_post.validate.records import Layer
 
 _FLOAT = Choice("float", 32)
 # Multiply-adds to spend on running every layer's trial, and bytes on writing them.
-_WORK, _MOST_WRITTEN = 1.5e11, 1 << 33
+_WORK, _MOST_WRITTEN = 8e10, 1 << 33
+_COPIES_IN_A_TRIAL = 4  # of the weights: quantized, written and packed
 _FEWEST_SAMPLES, _MOST_SAMPLES, _TRACED_SAMPLES = 6, 48, 6
 
 
@@ -71,13 +73,16 @@ class Sensitivity:
         return self._judge.score(written, self._samples).distortion
 
     def all_alone(self, choices: Mapping[Op, Choice], names: Sequence[str] | None = None) -> dict[str, float]:
-        found = {}
         names = list(self.layers) if names is None else names
         with stage("Measuring each layer", len(names)) as advance:
-            for name in names:
-                found[name] = self.alone(name, choices)
+
+            def measured(name: str) -> tuple[str, float]:
+                distortion = self.alone(name, choices)
                 advance()
-        return found
+                return name, distortion
+
+            # A thread for each trial, so that one is written while another runs.
+            return dict(map_in_threads(measured, names, _COPIES_IN_A_TRIAL * self._model.constant_bytes()))
 
     def annotate(self, layers: list[Layer], original: Model, known: Mapping[str, float] | None = None) -> None:
         """Fill in the report's layers. `original` is the float model before any channel was rescaled."""
