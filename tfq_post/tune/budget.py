@@ -30,6 +30,7 @@ Mix = dict[str, str]  # overrides, by layer
 # Every raised layer costs at least this, which favours raising few.
 _LEAST_COST = 0.05
 _TRIED_IN_INT16 = 16
+_OVERSHOOT = 1.3
 _HEAVY_MODEL = 5e6  # multiply-adds
 _TRIALS, _TRIALS_IF_HEAVY = 24, 5
 
@@ -108,14 +109,14 @@ class BudgetSearch:
         steps = self._raising_order()
         trials = _TRIALS_IF_HEAVY if sum(map(multiply_adds, self.start.model.ops())) > _HEAVY_MODEL else _TRIALS
         missed, met, count = 0, len(steps), 0
-        while met - missed > 1 and len(self._tried) <= trials:
+        while met - missed > 1 and (len(self._tried) <= trials or met == len(steps)):
             # Take the error to fall as the layers' own errors do, from the last real trial.
             allowed = steps[count][1] / max(self._trial(steps[count][0]), 1e-3)
+            # Real errors fall more slowly, so each miss aims further, until something works.
+            allowed /= _OVERSHOOT ** len(self._tried) if met == len(steps) else 1
             guess = next((n for n, (_, left) in enumerate(steps) if left <= allowed), len(steps))
-            # Every third trial halves the bracket, and the last ones must find something that works.
-            if met == len(steps) and len(self._tried) >= trials - 1:
-                guess = max(guess, (missed + met) // 2 if len(self._tried) == trials else missed * 3 // 2)
-            elif len(self._tried) % 3 == 0 and met < len(steps):
+            # After that, every other trial halves the bracket.
+            if len(self._tried) % 2 == 0 and met < len(steps):
                 guess = (missed + met) // 2
             count = min(max(guess, missed + 1), met - 1)
             missed, met = (missed, count) if self._trial(steps[count][0]) <= 1 else (count, met)

@@ -28,7 +28,7 @@ from tfq_post.validate.records import Layer
 
 _FLOAT = Choice("float", 32)
 # Multiply-adds to spend on running every layer's trial, and bytes on writing them.
-_WORK, _MOST_WRITTEN = 8e10, 1 << 33
+_WORK, _MOST_WRITTEN = 1.2e11, 1 << 33
 _COPIES_IN_A_TRIAL = 4  # of the weights: quantized, written and packed
 _FEWEST_SAMPLES, _MOST_SAMPLES, _TRACED_SAMPLES = 6, 48, 6
 
