@@ -31,8 +31,8 @@ def test_cholesky(groups, width):
     random = np.random.default_rng(width)
     matrices = covariance_of(correlated(random, groups, 600, width))
     right = random.normal(size=(groups, width, 7)).astype(np.float32)
-    factored, exact = Cholesky(matrices), np.linalg.solve(np.float64(matrices), right)
-    np.testing.assert_allclose(factored.lower, np.linalg.cholesky(np.float64(matrices)), atol=5e-3)
+    factored, exact = Cholesky(matrices), np.linalg.solve(matrices.astype(float), right)
+    np.testing.assert_allclose(factored.lower, np.linalg.cholesky(matrices.astype(float)), atol=5e-3)
     np.testing.assert_allclose(factored.solve(right), exact, atol=1e-3 * np.abs(exact).max())
 
 
