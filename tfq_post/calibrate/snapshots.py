@@ -119,7 +119,11 @@ class Snapshots(dict[Tensor, Snapshot]):
 
     def side_by_side(self, tensors: Sequence[Tensor]) -> np.ndarray:
         """Move these snapshots, still empty, to one block with a row for each sample, so that one copy fills them."""
-        return self._lay_out({t: self[t].recorded.shape[1] if t in self else 0 for t in tensors})
+        kept = {tensor: snapshot.recorded.shape[1] for tensor, snapshot in self.items()}
+        block = self._lay_out({tensor: kept.pop(tensor, 0) for tensor in tensors})
+        # The rest move too: left as columns of the first block, they would touch all its huge pages.
+        self._lay_out(kept)
+        return block
 
     def _lay_out(self, kept: dict[Tensor, int]) -> np.ndarray:
         """Each row of the block has all the recorded rows, then all the lows, then all the highs."""
