@@ -128,8 +128,8 @@ def mel_spectrogram(folder: Path) -> Case:
     """Untrained, on noisy tones whose loudness runs from 0.001 to 0.3."""
     import keras
 
+    from tfq_post.frontend.settings import ExportSettings
     from tfq_post.frontend.source import open_source
-    from tfq_post.options import Options
 
     keras.utils.set_random_seed(0)
     front = keras.layers.MelSpectrogram(fft_length=512, sequence_stride=160, sampling_rate=16000, num_mel_bins=40)
@@ -137,7 +137,7 @@ def mel_spectrogram(folder: Path) -> Case:
     random = np.random.default_rng(0)
     tones = np.sin(random.uniform(0.05, 1.5, (400, 1)) * np.arange(8000)) + 0.1 * random.normal(size=(400, 8000))
     x = np.float32(tones * np.exp(random.uniform(np.log(1e-3), np.log(0.3), (400, 1))))
-    content = open_source(keras.Sequential([keras.Input((8000,)), front, *body]), None, Options()).content
+    content = open_source(keras.Sequential([keras.Input((8000,)), front, *body]), None, ExportSettings()).content
     return Case(content, x[:200], x[200:], _worst)
 
 

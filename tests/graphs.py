@@ -7,12 +7,13 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import tfq_post
 from tfq_post.calibrate.calibration import calibrate
+from tfq_post.forms import FloatModel
 from tfq_post.graph.model import Graph, Model, Op, Signature, Tensor, constant
 from tfq_post.graph.read import read_model
 from tfq_post.graph.schema import ACTIVATION_CODES, SAME, make_options
 from tfq_post.graph.write import write_model
 from tfq_post.options import parse_options
-from tfq_post.prepare import prepare, with_ranges
+from tfq_post.prepare import prepare
 from tfq_post.runtime.probe import true_shapes
 
 KERNELS = {"xnnpack": OpResolverType.AUTO, "reference": OpResolverType.BUILTIN_REF}
@@ -194,7 +195,7 @@ def codes_of(report):
 
 def calibrated(content, data, **options):
     """The float model, its ranges and its calibration, as the pipeline makes them."""
-    settings = parse_options(options)
-    source, model, splits = prepare(content, data, settings)
-    calibration = calibrate(model, source.model, None, [split.calibration for split in splits], settings, True)
-    return *with_ranges(model, calibration, settings), calibration
+    prepared = prepare(content, data, parse_options(options))
+    samples = [split.calibration for split in prepared.splits]
+    calibration = calibrate(prepared.model, prepared.source.model, None, samples, prepared.recipe)
+    return FloatModel(prepared.model).in_form(calibration, prepared.recipe)

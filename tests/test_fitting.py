@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from graphs import Net, calibrated, run
 
-from tfq_post.ops.targets import LITERT
-from tfq_post.options import Options
+from tfq_post import Recipe
 from tfq_post.plan.planner import Planner
 from tfq_post.runtime.workers import map_in_threads, standing_threads
 from tfq_post.tune.candidate import Candidate
@@ -71,8 +70,8 @@ def test_the_stream_holds_what_the_shipped_file_computes(count):
     x = net.op("HARD_SWISH", net.conv(net.input(1, 30, 30, 4), 8))
     x = net.op("PAD", net.depthwise(x), [[0, 0], [1, 0], [1, 0], [0, 0]])
     model, ranges, calibration = calibrated(net.content(net.op("RESHAPE", x, [1, -1])), net.data(count)[0])
-    (graph,), plan = model.graphs, Planner(Options(), LITERT).plan(model, ranges)
-    candidate, samples = Candidate(model, ranges, plan, "int8"), calibration.samples[graph]
+    (graph,), plan = model.graphs, Planner(Recipe()).plan(model, ranges)
+    candidate, samples = Candidate(model, ranges, plan, Recipe()), calibration.samples[graph]
     stream = Stream(graph, candidate.plan, samples)
     for op in graph.ops[::2]:
         stream.advance_to(op)

@@ -9,7 +9,7 @@ from keras import layers, losses
 
 from tfq_post.frontend.keras.metric import compiled
 from tfq_post.frontend.keras.wrapper import KerasModel
-from tfq_post.options import parse_options
+from tfq_post.frontend.settings import ExportSettings
 
 
 def compiled_with(names="a", **arguments):
@@ -17,7 +17,7 @@ def compiled_with(names="a", **arguments):
     model = keras.Model(x, [layers.Dense(1, name=name)(x) for name in names])
     if arguments:
         model.compile(**arguments)
-    wrapped = KerasModel(model, None, parse_options({}))
+    wrapped = KerasModel(model, None, ExportSettings())
     wrapped.trace(wrapped.call)
     return compiled(wrapped)
 

@@ -13,8 +13,9 @@ from PIL import Image
 
 from tfq_post import QuantizationError
 from tfq_post.cli import main
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.frontend.source import open_source
-from tfq_post.options import SCHEMES, parse_options
+from tfq_post.options import SCHEMES
 from tfq_post.runtime.session import RunError
 
 CHOICES = {
@@ -39,7 +40,7 @@ def recurrent():
     keras.utils.set_random_seed(0)
     parts = [layers.Embedding(20, 8), layers.LSTM(4, return_sequences=True), layers.GRU(4), layers.Dense(2, "sigmoid")]
     model = keras.Sequential([keras.Input((4,), dtype="int32"), *parts])
-    content = open_source(model, None, parse_options({"unroll": 0})).content
+    content = open_source(model, None, ExportSettings(unrolled_steps=0)).content
     return content, np.random.default_rng(0).integers(0, 20, (96, 4))
 
 

@@ -11,9 +11,10 @@ from keras import layers, ops
 from micro_runs import needs_micro, needs_vela, run_on_micro
 
 from tfq_post import QuantizationError
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.frontend.source import open_source
 from tfq_post.ops.normalizations import normalizations
-from tfq_post.options import parse_options
+from tfq_post.options import Options
 from tfq_post.prepare import prepare
 from tfq_post.tune.transformers import inputs, outputs
 
@@ -48,8 +49,8 @@ def test_a_normalization_holds_rows_of_very_unlike_size(form, target):
     given = keras.Input((8, 32))
     model, x = keras.Model(given, NORMS[form](given)), random.normal(size=(96, 8, 32)).astype("f")
     x[:, 0, 3] += 300
-    content = open_source(model, None, parse_options({})).content
-    assert len(list(normalizations(prepare(content, x, parse_options({}))[1].graphs[0]))) == 1
+    content = open_source(model, None, ExportSettings()).content
+    assert len(list(normalizations(prepare(content, x, Options()).model.graphs[0]))) == 1
     result = quantize(content, x[:64], io="int16", **MIXED | {"target": target})
     assert sqnr(model(x[64:])[:, 1:], result.predict(x[64:])[:, 1:]) > 35
     assert {finding.code for finding in result.report.warnings} <= {"larger_than_input"}
@@ -81,7 +82,7 @@ def pretrained_like(kind):
     tokens = np.random.default_rng(0).integers(1, 200, (160, 12))
     tokens[:, 0] = 0
     data = [tokens, (np.arange(12) < np.random.default_rng(1).integers(2, 13, (160, 1))).astype(int)]
-    return open_source(model, None, parse_options({})).content, [v[:128] for v in data], [v[128:] for v in data]
+    return open_source(model, None, ExportSettings()).content, [v[:128] for v in data], [v[128:] for v in data]
 
 
 def int8_weights_share(content):
@@ -132,7 +133,7 @@ def test_a_4_bit_table_is_centred_and_rotated(scheme):
     x = layers.Embedding(*table.shape, weights=[table / 10])(given)
     model = keras.Model(given, x + layers.MultiHeadAttention(1, 8)(x, x))
     options = {"scheme": scheme, "weight_bits": 4, "overrides": {"*": "w4"}}
-    content, ids = open_source(model, None, parse_options({})).content, random.integers(0, 4000, (160, 8))
+    content, ids = open_source(model, None, ExportSettings()).content, random.integers(0, 4000, (160, 8))
     blind, tuned = (quantize(content, data, **options).content for data in (None, ids[:128]))
     assert worst_sqnr(content, tuned, ids[128:]) > worst_sqnr(content, blind, ids[128:]) + 6
     assert len(tuned) < 1.02 * len(blind)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tfq_post.comparing import compare as compare
     from tfq_post.pipeline import collect_statistics as collect_statistics
     from tfq_post.pipeline import quantize as quantize
+    from tfq_post.recipe.recipe import Recipe as Recipe
     from tfq_post.report.report import Report as Report
     from tfq_post.result import Result as Result
 
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 # Loaded on first use: the callback brings in TensorFlow, which takes seconds.
 _HOMES = {
     "QuantizeCallback": "callback",
+    "Recipe": "recipe.recipe",
     "Report": "report.report",
     "Result": "result",
     "Statistics": "calibrate.statistics",

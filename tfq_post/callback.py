@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tfq_post.data.batches import replayable
@@ -13,7 +14,7 @@ from tfq_post.frontend.keras.fit_data import FitData, is_in_arrays, share_sample
 from tfq_post.options import parse_options
 from tfq_post.outputs import Outputs
 from tfq_post.pipeline import dry_run, quantize
-from tfq_post.report.report import Report, check_suffix
+from tfq_post.report.report import check_suffix
 from tfq_post.result import Result
 from tfq_post.runtime.quiet import own_warnings
 from tfq_post.storage import PathLike, check_writable
@@ -63,8 +64,8 @@ class QuantizeCallback(ExportingCallback):
             raise QuantizationError(f"every must be a number of epochs, at least 1, not {self.every!r}.")
         settings = parse_options(self.options)
         if self._is_chief():
-            inputs = map(self.options.get, ("labels", "statistics"))
-            Outputs(self.path, *self._beside).check(settings, [self.report_path], inputs)
+            inputs = map(self.options.get, ("labels", "statistics", "recipe"))
+            Outputs(self.path, *self._beside).check(settings.starting_recipe, [self.report_path], inputs)
             if self.report_path is not None:
                 check_writable(self.report_path)
                 check_suffix(self.report_path)
@@ -76,7 +77,7 @@ class QuantizeCallback(ExportingCallback):
             )
         # Only fit's first batch shows what shapes an unbuilt model takes.
         self._awaits_build = not self.model.built
-        lacks_data = self.data is None and self._fit.training is None and settings.is_integer
+        lacks_data = self.data is None and self._fit.training is None and settings.starting_recipe.is_integer
         if not self._awaits_build:
             self._dry_run()
         elif lacks_data and not (settings.default_range or settings.statistics is not None or settings.ranges):
@@ -113,8 +114,9 @@ class QuantizeCallback(ExportingCallback):
         verbose = chief and self.options.get("verbose", (self.params or {}).get("verbose", 1) != 0)
         rescue = self._save_rescue_copy(self.path) if chief else None
         try:
-            self.result = self._attempt(quantize, {**self.options, "verbose": verbose, "strict": False})
-            self._label_training_data(self.result.report)
+            result = self._attempt(quantize, {**self.options, "verbose": verbose, "strict": False})
+            report = result.report.replaced(is_training_data=self._was_trained_on(result.report.validated_on))
+            self.result = replace(result, report=report)
             if chief:
                 Outputs(self.path, *self._beside).write(self.result)
                 if self.report_path is not None:
@@ -172,12 +174,12 @@ class QuantizeCallback(ExportingCallback):
         finally:
             self._fit = fit
 
-    def _label_training_data(self, report: Report) -> None:
+    def _was_trained_on(self, validated_on: str) -> bool:
+        """Whether the model may have been fitted to the validation samples."""
         given = self.options["validation_data"]
-        if report.validated_on == "validation_data":
-            report.is_training_data = given is not None and share_samples(given, self._fit.training)
-        elif report.validated_on != "random":
-            report.is_training_data = self._borrows or not share_samples(self.data, self._fit.validation)
+        if validated_on == "validation_data":
+            return given is not None and share_samples(given, self._fit.training)
+        return validated_on != "random" and (self._borrows or not share_samples(self.data, self._fit.validation))
 
 
 def _announce(message: str) -> None:

@@ -1,7 +1,7 @@
 """Scoring any quantized file, from this package or another tool, against its float model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,27 +11,31 @@ import numpy as np
 from tfq_post.affine import energy
 from tfq_post.data.batches import replayable
 from tfq_post.data.samples import Sample
-from tfq_post.data.splits import GIVEN, Split, check_labels, draw_splits
+from tfq_post.data.splits import GIVEN, Sampling, Split, check_labels, draw_splits
 from tfq_post.errors import QuantizationError, suggest
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
 from tfq_post.evaluate.latency import measure_latency
+from tfq_post.evaluate.metric_choice import MetricChoice
 from tfq_post.evaluate.ports import check_inputs, quantized_ports
 from tfq_post.evaluate.runner import Outputs, Runner
+from tfq_post.evaluate.scores import Latency
+from tfq_post.evaluate.tasks import stated_tasks
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.frontend.source import Source, open_source
 from tfq_post.graph.model import Signature, Tensor
 from tfq_post.graph.names import label_by_tensor_names
 from tfq_post.ops.timing import int8_share, matrix_work, slowdown
-from tfq_post.options import parse_options
+from tfq_post.options import Options, parse_options
 from tfq_post.progress import showing
 from tfq_post.report import findings
 from tfq_post.report.accuracy_findings import accuracy_findings, budget_findings
 from tfq_post.report.describe import describe_float_ops, describe_layers, describe_ports
 from tfq_post.report.inspection import scheme_of
-from tfq_post.report.records import Budget, Finding
+from tfq_post.report.records import Budget, Finding, Record
 from tfq_post.report.report import Report, warn_or_raise
+from tfq_post.report.request import Request
 from tfq_post.result import Result
-from tfq_post.search.goals import goal_text, is_met
 
 _OPTIONS = (
     "min_sqnr", "max_drop", "metric", "task", "strict", "validation_samples", "state", "custom_objects", "safe_mode",
@@ -49,37 +53,24 @@ def compare(model: Any, quantized: Any, data: Any, **options: Any) -> Report:
     if data is None:
         raise QuantizationError("compare needs data to run both models on.")
     data = replayable(data)
-    settings = parse_options({**options, "validation_data": data})
+    settings = parse_options(options)
+    request = Request(budget=settings.budget, chosen=settings.chosen)
     with showing(settings.verbose):
-        original = open_source(model, data, settings)
-        candidate = open_source(quantized.content if isinstance(quantized, Result) else quantized, data, settings)
-        splits = draw_splits(original.model, None, settings)
-        reference, interfaces = ModelFile(original.model, original.content), [split.interface for split in splits]
-        evaluator = Evaluator(reference, interfaces, settings, original.compiled).with_tasks(splits)
-        if settings.max_drop is not None:
-            check_labels(splits)
-        given = [(number, split) for number, split in enumerate(splits) if split.validation_origin == GIVEN]
-        comparison, found = Comparison(), list[Finding]()
-        for number, split in given:
-            counterpart = _counterpart(split.entry, candidate)
-            outputs = _run(candidate, counterpart, split, evaluator.expected(number, split.validation))
-            comparison += evaluator.compare(number, split.validation + split.rare, outputs, with_metric=True)
-            ports = quantized_ports(candidate.model.entries[counterpart].graph)[0]
-            order = _input_order(split.entry, candidate.model.entries[counterpart])
-            problems = check_inputs(split.interface, [ports[i] for i in np.argsort(order)], [], split.validation, False)
-            found += map(findings.port_finding, problems)
-    report = _report(original, candidate, comparison, sum(len(split.validation) for _, split in given))
-    if settings.has_accuracy_budget:
-        report.budget = Budget(goal_text(settings), is_met(comparison, settings), {})
-    found += [*budget_findings(report, settings), *accuracy_findings(report, comparison.tasks, settings)]
-    report.findings = findings.by_severity(
-        [*found, *findings.island_findings(report), *findings.cost_findings(report, settings)]
-    )
-    order = _input_order(splits[0].entry, candidate.model.entries[0]) if len(splits) == 1 else []
-    if order:
-        sample = splits[0].validation[0].owned()
-        both = [sample, replace(sample, kept=tuple(sample.kept[position] for position in order))]
-        report.pending_latency = partial(measure_latency, (original.model, candidate.model), interfaces[0], both)
+        export = ExportSettings.of(settings.starting_recipe, settings.custom_objects, settings.safe_mode)
+        original = open_source(model, data, export)
+        candidate = open_source(quantized.content if isinstance(quantized, Result) else quantized, data, export)
+        sampling = Sampling(validation_samples=settings.validation_samples, state=settings.state)
+        splits = draw_splits(original.model, None, data, sampling)
+        comparison, found = _compared(original, candidate, splits, settings)
+    record = _record(original, candidate, comparison, splits)
+    if request.budget:
+        record = replace(
+            record, budget=Budget(str(request.budget), request.budget.is_met(comparison, candidate.size), {})
+        )
+    found += [*budget_findings(record, request), *accuracy_findings(record, comparison.tasks, request)]
+    found += [*findings.island_findings(record), *findings.cost_findings(record, request)]
+    record = replace(record, findings=findings.by_severity(found))
+    report = Report(**vars(record), measure_latency=_deferred_latency(original, candidate, splits))
     if settings.strict:
         warn_or_raise(report, report, strict=True)
     return report
@@ -96,21 +87,52 @@ def assert_accuracy(model: Any, quantized: Any, data: Any, **options: Any) -> Re
     return report
 
 
-def _report(original: Source, candidate: Source, comparison: Comparison, samples: int) -> Report:
+def _compared(
+    original: Source, candidate: Source, splits: Sequence[Split], options: Options
+) -> tuple[Comparison, list[Finding]]:
+    """The scores of every entry that has data, and where that data does not fit the file's inputs."""
+    reference, interfaces = ModelFile(original.model, original.content), [split.interface for split in splits]
+    evaluator = Evaluator(reference, interfaces, MetricChoice(options.metric, options.budget, original.compiled))
+    evaluator.check_metric_names()
+    evaluator = evaluator.with_tasks(splits, stated_tasks(original.model, options.task))
+    if options.max_drop is not None:
+        check_labels(splits)
+    comparison, found = Comparison(), list[Finding]()
+    for number, split in enumerate(splits):
+        if split.validation_origin == GIVEN:
+            counterpart = _counterpart(split.entry, candidate)
+            outputs = _run(candidate, counterpart, split, evaluator.expected(number, split.validation))
+            comparison += evaluator.compare(number, split.for_report, outputs, with_metric=True)
+            ports = quantized_ports(candidate.model.entries[counterpart].graph)[0]
+            order = _input_order(split.entry, candidate.model.entries[counterpart])
+            problems = check_inputs(split.interface, [ports[i] for i in np.argsort(order)], [], split.validation, False)
+            found += map(findings.port_finding, problems)
+    return comparison, found
+
+
+def _deferred_latency(original: Source, candidate: Source, splits: Sequence[Split]) -> Callable[[], Latency] | None:
+    if len(splits) > 1 or not (order := _input_order(splits[0].entry, candidate.model.entries[0])):
+        return None
+    sample = splits[0].validation[0].owned()
+    both = [sample, replace(sample, kept=tuple(sample.kept[position] for position in order))]
+    return partial(measure_latency, (original.model, candidate.model), splits[0].interface, both)
+
+
+def _record(original: Source, candidate: Source, comparison: Comparison, splits: Sequence[Split]) -> Record:
     model = candidate.model
     label_by_tensor_names(model)
     scheme = scheme_of(model)
-    return Report(
-        scheme,
-        "litert",
-        original.size,
-        candidate.size,
-        0,
-        samples,
-        GIVEN,
-        comparison.sqnr,
-        comparison.outputs,
-        next(iter(comparison.metrics), None),
+    return Record(
+        scheme=scheme,
+        target="litert",
+        float_bytes=original.size,
+        quantized_bytes=candidate.size,
+        calibration_samples=0,
+        validation_samples=sum(len(split.validation) for split in splits if split.validation_origin == GIVEN),
+        validated_on=GIVEN,
+        sqnr=comparison.sqnr,
+        outputs=comparison.outputs,
+        metric=next(iter(comparison.metrics), None),
         ports=describe_ports(model, "float"),
         float_ops=describe_float_ops(model, {}) if "int" in scheme else [],
         layers=describe_layers(model, {}, None),
@@ -172,7 +194,7 @@ def _run(candidate: Source, number: int, split: Split, expected: Outputs) -> Out
     if not all(_fits(port, theirs.graph.outputs[i]) for port, i in zip(ours.graph.outputs, positions)):
         raise _mismatch("outputs", ours.graph.outputs, theirs.graph.outputs)
     feedback = {order.index(state): positions[source] for state, source in split.interface.feedback.items()}
-    return [[outputs[position] for position in positions] for outputs in run(split.validation + split.rare, feedback)]
+    return [[outputs[position] for position in positions] for outputs in run(split.for_report, feedback)]
 
 
 def _likest(expected: list[np.ndarray], actual: list[np.ndarray]) -> list[int]:

@@ -46,6 +46,11 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(map(repr, distinct[:most])) + more
 
 
+def plural(count: int, noun: str) -> str:
+    """Such as "1 sample" or "1,200 samples"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -4,39 +4,50 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from tfq_post.affine import Range
-from tfq_post.errors import QuantizationError, brief, suggest
+from tfq_post.errors import QuantizationError, brief, listed, suggest
+from tfq_post.evaluate.budget import Budget
+from tfq_post.evaluate.scores import METRICS
+from tfq_post.ops.targets import target_for
+from tfq_post.recipe.conflicts import check_consistent, contradiction
+from tfq_post.recipe.entries import DataType, TaskKind
+from tfq_post.recipe.recipe import (
+    INTEGER_SCHEMES,
+    Concat,
+    CustomOpForm,
+    Estimator,
+    Recipe,
+    RnnState,
+    Scheme,
+    TargetName,
+    Tuning,
+)
+from tfq_post.recipe.steps import RANGE_STEPS
 
-INTEGER_SCHEMES = ("int8", "uint8", "int16")
-SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight_only", "float16", "subchannel", "blockwise")
-_NPU_SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
-ETHOS_U_CONFIGURATIONS = tuple(f"ethos-{family}-{size}" for family, sizes in _NPU_SIZES.items() for size in sizes)
+SCHEMES, TASKS = get_args(Scheme), get_args(TaskKind)
 CHOICES: dict[str, tuple] = {
     "scheme": SCHEMES,
     "weight_bits": (8, 4),
-    "io": ("float", *INTEGER_SCHEMES),
-    "target": ("litert", "mediapipe", "tflm", "ethos-u", *ETHOS_U_CONFIGURATIONS, "edgetpu"),
-    "rnn_state": ("variables", "ports"),
-    "estimator": ("minmax", "percentile", "mse"),
-    "concat": ("auto", "share", "rescale"),
+    "io": get_args(DataType),
+    "target": get_args(TargetName),
+    "rnn_state": get_args(RnnState),
+    "estimator": get_args(Estimator),
+    "concat": get_args(Concat),
 }
-WEIGHT_PRECISIONS = {"w8": 8, "w4": 4}  # as `weight_bits`, for one layer
-PRECISIONS = ("float", "weight_only", "dynamic", "int16", "mixed", "int8", "int4", *WEIGHT_PRECISIONS)
-CUSTOM_OP_FORMS = ("integer", "float_output")
-METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")
-TASKS = ("classification", "binary", "multilabel", "mask", "regression", "embedding", "image", "state")
+PRECISIONS = ("float", "weight_only", "dynamic", "int16", "mixed", "int8", "int4", "w8", "w4")  # of `overrides`
 
 
 @dataclass(frozen=True)
 class Options:
     """See docs/reference.md. `None` stands for a default that depends on the other options."""
 
+    recipe: Recipe | None = None
     scheme: str = "int8"
     weight_bits: int | None = None
     block_size: int = 32
@@ -76,45 +87,49 @@ class Options:
     verbose: bool = False
 
     @property
-    def is_integer(self) -> bool:
-        """Whether activations are quantized, and so need ranges."""
-        return self.scheme in INTEGER_SCHEMES
+    def starting_recipe(self) -> Recipe:
+        """The user's recipe, or else all that these options settle before the model is seen."""
+        if self.recipe:
+            return replace(self.recipe, pinned=tuple(self.ranges))
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings["weight_bits"] = self.weight_bits or (4 if self.scheme == "blockwise" else 8)
+        tuning = Tuning() if self.tune else Tuning("none", ())
+        recipe = Recipe(**settings, pinned=tuple(self.ranges), tuning=tuning)
+        if self.scheme == "float16":
+            return recipe.without_steps(tuning.steps)
+        return recipe.without_steps(RANGE_STEPS) if self.estimator else recipe
 
     @property
-    def tunes(self) -> bool:
-        return self.tune and self.scheme != "float16"
-
-    @property
-    def bits(self) -> int:
-        return self.weight_bits or (4 if self.scheme == "blockwise" else 8)
-
-    @property
-    def wants_four_bits(self) -> bool:
-        return self.bits == 4 or not {"int4", "w4"}.isdisjoint(self.overrides.values()) or self.max_bytes is not None
-
-    @property
-    def is_mixed(self) -> bool:
-        return "mixed" in self.overrides.values()
-
-    @property
-    def io_type(self) -> str:
-        return self.io or ("float" if not self.is_integer else "uint8" if self.target == "mediapipe" else self.scheme)
-
-    @property
-    def has_accuracy_budget(self) -> bool:
-        return self.max_drop is not None or self.min_sqnr is not None
+    def budget(self) -> Budget:
+        return Budget(self.min_sqnr, self.max_drop, self.max_bytes, self.max_arena)
 
     @property
     def repairs(self) -> bool:
-        return self.repair and self.tune and self.scheme == "int8" and self.bits == 8 and not self.has_budget
+        """Whether a poor file is repaired. `max_arena` only limits a repair, and any other budget replaces it."""
+        is_default = self.tune and self.scheme == "int8" and self.weight_bits != 4
+        return self.repair and is_default and not self.budget.limits_accuracy and self.max_bytes is None
 
     @property
-    def has_budget(self) -> bool:
-        """One that calls for a search. `max_arena` only limits that of a repair or another budget."""
-        return self.has_accuracy_budget or self.max_bytes is not None
+    def keeps_small_layers(self) -> bool:
+        """Whether a few small layers keep 8-bit weights among 4-bit ones. `max_bytes` makes that choice itself."""
+        return self.weight_bits == 4 and self.tune and self.max_bytes is None
+
+    @property
+    def chosen(self) -> list[str]:
+        """The names of the options with which the user took decisions out of our hands."""
+        return [
+            name
+            for name in ("recipe", "ranges", "default_range", "overrides", "estimator", "task")
+            if getattr(self, name)
+        ]
+
+
+# The options that a recipe holds under the same name.
+_SETTINGS = [setting.name for setting in fields(Recipe) if setting.name in {option.name for option in fields(Options)}]
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
+    """Raises for an unknown name, a bad value, or options that cannot go together. None stands for the default."""
     known = [option.name for option in fields(Options)]
     checked = {}
     for name, value in given.items():
@@ -123,9 +138,34 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if value is not None:
             checked[name] = _choice(name, value, CHOICES[name]) if name in CHOICES else _CHECKS[name](name, value)
     options = Options(**checked)
-    if conflict := _conflict(options):
-        raise QuantizationError(conflict)
+    if options.recipe:
+        _check_against(options.recipe, checked)
+    recipe = options.starting_recipe
+    check_consistent(recipe)
+    if options.max_arena and not target_for(recipe).is_micro:
+        raise QuantizationError(
+            f"max_arena limits tflite-micro's memory, and target={recipe.target!r} has none. Use target='tflm'."
+        )
+    if options.max_bytes and options.budget.limits_accuracy and not options.recipe:
+        raise QuantizationError("Give either max_bytes or an accuracy budget (max_drop, min_sqnr), not both.")
     return options
+
+
+def _check_against(recipe: Recipe, given: Mapping[str, Any]) -> None:
+    """The options that name layers or ports are checked once the model is known."""
+    stated = {name: getattr(recipe, name) for name in _SETTINGS if name != "state"}
+    stated["tune"] = recipe.tuning.effort != "none"
+    port_types = {port.type for port in (*recipe.inputs.values(), *recipe.outputs.values()) if port.type}
+    if recipe.io is None and len(port_types) == 1:
+        stated["io"] = port_types.pop()
+    for name in given:
+        if name in stated and given[name] != stated[name]:
+            raise contradiction(f"{name}={given[name]!r}", f"has {stated[name]!r}")
+    if len(given.get("ranges", {})) < len(recipe.pinned):
+        raise QuantizationError(
+            f"The recipe was made with `ranges` for {listed(recipe.pinned)}, and holds no ranges itself. "
+            "Give the same `ranges` again."
+        )
 
 
 def _refuse(name: str, value: Any, expected: str) -> QuantizationError:
@@ -233,7 +273,25 @@ def _metric(name: str, value: Any) -> Any:
 
 
 def _one_or_named(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    return lambda name, value: _named(check)(name, value) or None if isinstance(value, Mapping) else check(name, value)
+    def check_either(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _named(check)(name, value) or None
+        return check(name, value)
+
+    return check_either
+
+
+def _recipe(name: str, value: Any) -> Recipe:
+    """With the checks on its settings that their types alone do not make."""
+    if not isinstance(value, Recipe | str | os.PathLike):
+        raise _refuse(name, value, "a Recipe, or the path of a saved one")
+    recipe = value if isinstance(value, Recipe) else Recipe.load(value)
+    for setting in _SETTINGS:
+        if setting in _CHECKS and (stated := getattr(recipe, setting)) is not None:
+            _CHECKS[setting](f"The recipe's {setting}", stated)
+    if recipe.held_out is not None:
+        _whole(0)("The recipe's held_out", recipe.held_out)
+    return recipe
 
 
 def _anything(name: str, value: Any) -> Any:
@@ -245,13 +303,14 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("samples", "validation_samples", "max_bytes", "max_arena"), _whole(1)),
     **dict.fromkeys(("validation_data", "statistics"), _anything),
     **dict.fromkeys(("repair", "safe_mode", "strict"), _flag),
+    "recipe": _recipe,
     "verbose": lambda name, value: bool(value),
     "block_size": _whole(2),
     "unroll": _whole(0),
     "ranges": _named(_range),
     "default_range": _default_range,
     "overrides": _named(lambda name, value: _choice(name, value, PRECISIONS)),
-    "custom_ops": _named(lambda name, value: _choice(name, value, CUSTOM_OP_FORMS)),
+    "custom_ops": _named(lambda name, value: _choice(name, value, get_args(CustomOpForm))),
     "state": _named(_text),
     "custom_objects": _named(_anything),
     "max_drop": _one_or_named(_number(0)),
@@ -262,32 +321,3 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "metric": _one_or_named(_metric),
     "max_op_version": _one_or_named(_whole(1)),
 }
-
-
-def _conflict(options: Options) -> str | None:
-    scheme = options.scheme
-    keeps_floats = f"scheme={scheme!r} keeps activations in float, so"
-    if scheme in ("uint8", "float16") and options.wants_four_bits:
-        return f"scheme={scheme!r} has no 4-bit weights. Use 'int8'."
-    if scheme == "blockwise" and options.bits == 8:
-        return "The blockwise kernel takes only 4-bit weights. For 8 bits use scheme='subchannel'."
-    if scheme == "blockwise" and options.block_size % 32:
-        others = "others run about 50 times slower, or not at all. scheme='subchannel' takes any size"
-        return f"The blockwise kernel needs a block_size that is a multiple of 32: {others}."
-    if not options.is_integer and options.io_type != "float":
-        return f"{keeps_floats} io can only be 'float'."
-    if not options.is_integer and options.integer_only:
-        return f"{keeps_floats} it cannot be integer_only."
-    if not options.is_integer and options.ranges:
-        return f"{keeps_floats} ranges would have no effect."
-    if not options.is_integer and "int16" in options.overrides.values():
-        return f"{keeps_floats} no layer can be 'int16'. Use 'float', 'int8' or 'int4'."
-    if options.target == "mediapipe" and options.io_type not in ("uint8", "float"):
-        return f"target='mediapipe' takes uint8 or float ports, not io={options.io!r}. Leave `io` out."
-    if scheme != "int8" and options.is_mixed:
-        return f"The precision 'mixed' needs scheme='int8', not {scheme!r}."
-    if options.max_arena and not options.target.startswith(("tflm", "ethos-u")):
-        return f"max_arena limits tflite-micro's memory, and target={options.target!r} has none. Use target='tflm'."
-    if options.max_bytes and options.has_accuracy_budget:
-        return "Give either max_bytes or an accuracy budget (max_drop, min_sqnr), not both."
-    return None

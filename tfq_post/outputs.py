@@ -8,7 +8,7 @@ from typing import Any
 from tfq_post.errors import QuantizationError
 from tfq_post.evaluate.vectors import check_vector_count
 from tfq_post.ops.targets import target_for
-from tfq_post.options import Options
+from tfq_post.recipe.recipe import Recipe
 from tfq_post.report.c_source import c_source_paths
 from tfq_post.result import NOTHING_COMPILED, Result
 from tfq_post.runtime import vela
@@ -26,7 +26,7 @@ class Outputs:
     test_vectors: int = 0
     compiled: PathLike | None = None
 
-    def check(self, options: Options, others: Iterable[Any], inputs: Iterable[Any]) -> None:
+    def check(self, recipe: Recipe, others: Iterable[Any], inputs: Iterable[Any]) -> None:
         """Raise now for whatever would fail once the work is done. Of the other outputs and the inputs, paths count."""
         check_writable(self.path)
         check_vector_count(self.test_vectors)
@@ -35,7 +35,7 @@ class Outputs:
             raise QuantizationError("Test vectors are written into the C source, and no path was given for that.")
         if self.compiled is not None:
             check_writable(self.compiled)
-            if not target_for(options).accelerator or not vela.is_installed():
+            if not target_for(recipe).accelerator or not vela.is_installed():
                 raise QuantizationError(NOTHING_COMPILED)
         check_distinct(paths_among([self.path, *in_c, self.compiled, *others]), paths_among(inputs))
 

@@ -1,32 +1,33 @@
 """The flow from a float model to a validated file."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-from tfq_post.calibrate.calibration import Calibration, calibrate
+from tfq_post.build import build
+from tfq_post.calibrate.calibration import Calibration, calibrate, from_statistics
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.data.splits import Split
-from tfq_post.errors import NoDataError, QuantizationError
-from tfq_post.evaluate.evaluator import Evaluator, Samples
-from tfq_post.evaluate.latency import measure_latency
+from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.tasks import stated_tasks
 from tfq_post.evaluate.validation import validate
 from tfq_post.evaluate.vectors import kept_for_vectors
-from tfq_post.frontend.layers import bind_layers
-from tfq_post.graph.model import Model
-from tfq_post.ops.targets import target_for
+from tfq_post.forms import FloatModel
 from tfq_post.options import Options, parse_options
+from tfq_post.output_tasks import recorded_tasks, with_tasks
+from tfq_post.overrides import reproducing_overrides
 from tfq_post.plan.planner import Planner
-from tfq_post.prepare import check_needs, prepare, with_decisions, with_ranges
+from tfq_post.prepare import Prepared, check_data, check_options, prepare
 from tfq_post.progress import showing
-from tfq_post.report.build import build_report, findings_of
-from tfq_post.report.report import Report, warn_or_raise
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.recipe.steps import STEPS_ON_SAMPLES, Step
+from tfq_post.replay import recorded
+from tfq_post.report.build import Run, build_report
+from tfq_post.report.report import warn_or_raise
+from tfq_post.report.request import Request
 from tfq_post.result import Result
-from tfq_post.search.mixes import Outcome
-from tfq_post.search.select import select
-from tfq_post.search.sensitivity import deferred_analysis, is_quick
-from tfq_post.tune.lstm_forms import with_fused_lstms
+from tfq_post.search.guard import Guard
+from tfq_post.search.outcome import Outcome, Selection
+from tfq_post.search.select import Selector
+from tfq_post.search.small_layers import with_small_layers
 
 
 def quantize(model: Any, data: Any = None, **options: Any) -> Result:
@@ -38,35 +39,8 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     """
     settings = parse_options(options)
     with showing(settings.verbose):
-        # 1. Export a float graph, and draw samples for it.
-        source, canonical, splits = prepare(model, data, settings)
-        evaluator = Evaluator.of(source, canonical, splits, settings)
-        # 2. Bind the Keras layers to its tensors.
-        named, binding = bind_layers(source.keras, canonical, splits[0])
-        check_needs(named, splits, settings)
-        # 3. Calibrate. With no samples held out, nothing could show that tuning helps.
-        tunes = settings.tunes and any(split.held_out for split in splits)
-        calibration = calibrate(
-            named, source.model, binding, _calibrating(splits, evaluator, settings), settings, tunes
-        )
-        ranged, ranges = with_ranges(named, calibration, settings)
-        # 4. Plan, tune the plan, and raise what falls short.
-        evaluator = evaluator.with_tasks(splits)
-        ranges = with_decisions(ranges, ranged, evaluator.tasks, settings)
-        outcome, splits = select(ranged, ranges, calibration, splits, evaluator, source.size)
-        # 5. Transform the graph.
-        content, testable = outcome.candidate.content, outcome.candidate.testable
-        # 6. Validate the written bytes.
-        validation = validate(content, testable, evaluator, splits, settings, ranges.sentinels)
-        report = build_report(source, splits, calibration, outcome, validation, settings)
-        _defer_measurements(report, evaluator, ranged, outcome, splits, settings)
-        if settings.sensitivity or outcome.alone or (validation.comparison.is_poor and is_quick(ranged)):
-            report.sensitivity()
-        report.findings = findings_of(report, binding, splits, outcome, validation, settings)
-    restructure = source.keras.restructure if source.keras else None
-    compiled, samples = validation.runtimes[-1].compiled, kept_for_vectors(splits[0].validation, splits[0].interface)
-    result = Result(content, report, calibration.statistics, list(evaluator.interfaces), restructure, compiled, samples)
-    warn_or_raise(report, result, settings.strict)
+        result = _quantized(prepare(model, data, settings), settings)
+    warn_or_raise(result.report, result, settings.strict)
     return result
 
 
@@ -74,11 +48,9 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
     """Calibrate only. The statistics can be saved, merged, and given to `quantize` in place of data."""
     settings = parse_options(options)
     with showing(settings.verbose):
-        source, canonical, splits = prepare(model, data, settings, validates=False)
-        named, binding = bind_layers(source.keras, canonical, splits[0])
-        samples = _calibrating(splits, Evaluator.of(source, canonical, splits, settings), settings)
-        statistics = calibrate(named, source.model, binding, samples, settings, for_tuning=False).statistics
-    if statistics is None or not any(samples):
+        prepared = prepare(model, data, settings, validates=False)
+        statistics = _calibrated(prepared, prepared.recipe.without_steps(list(Step)), settings).statistics
+    if statistics is None or not any(split.calibration for split in prepared.splits):
         raise QuantizationError("collect_statistics needs calibration data, and none was given.")
     return statistics
 
@@ -86,26 +58,75 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
 def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any) -> None:
     """Raise now whatever `quantize` would raise for these data and options, whatever the weights become."""
     settings = parse_options(options)
-    source, canonical, splits = prepare(model, data, settings)
-    named, _ = bind_layers(source.keras, canonical, splits[0])
-    with suppress(*[NoDataError] * has_data_later):
-        check_needs(named, splits, settings)
-    Planner(settings, target_for(settings)).choose(
-        *with_fused_lstms(*with_ranges(named, Calibration(), settings), settings)
+    prepared = prepare(model, data, settings)
+    check_options(prepared, settings)
+    if not has_data_later:
+        check_data(prepared, settings)
+    uncalibrated = Calibration(pinned=settings.ranges, defaults=settings.default_range or {})
+    form = FloatModel(prepared.model).in_form(uncalibrated, prepared.recipe)
+    Planner(prepared.recipe).choose(form.model, form.ranges)
+
+
+def _quantized(prepared: Prepared, options: Options) -> Result:
+    """Calibrate, choose or replay a recipe, and validate the file that it builds."""
+    check_options(prepared, options)
+    check_data(prepared, options)
+    source, recipe, model = prepared.source, prepared.recipe, FloatModel(prepared.model)
+    # With no samples held out, nothing could show that tuning helps.
+    can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
+    calibration = _calibrated(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
+    evaluator = prepared.evaluator.with_tasks(prepared.splits, stated_tasks(model.graph, options.task), recipe.pinned)
+    if options.recipe is None:
+        recipe = with_tasks(recipe, model.graph, evaluator.tasks, options)
+        selection = _searched(Guard(model, calibration, evaluator, prepared.splits), recipe, source.size, options)
+    else:
+        evaluator = replace(evaluator, tasks=recorded_tasks(recipe, model.graph, evaluator.tasks, options))
+        selection = Selection(_replayed(model, calibration, recipe), prepared.splits)
+    candidate, splits = selection.outcome.candidate, selection.splits
+    validation = validate(candidate.content, candidate.testable, evaluator, splits, recipe, candidate.ranges.sentinels)
+    run = Run(
+        source=source,
+        binding=prepared.binding,
+        original=model.in_form(calibration, replace(recipe, form=Recipe().form)).model,
+        calibration=calibration,
+        evaluator=evaluator,
+        selection=selection,
+        validation=validation,
+        overrides={} if options.recipe else reproducing_overrides(candidate, recipe, options.overrides),
+    )
+    return Result(
+        content=candidate.content,
+        report=build_report(run, Request(candidate.recipe, options.budget, options.chosen), options.sensitivity),
+        statistics=calibration.statistics,
+        compiled=validation.runtimes[-1].compiled,
+        recipe=recorded(candidate, model, calibration),
+        _interfaces=list(evaluator.interfaces),
+        _restructure=source.keras.restructure if source.keras else None,
+        _samples=kept_for_vectors(splits[0].validation, splits[0].interface),
     )
 
 
-def _defer_measurements(
-    report: Report, evaluator: Evaluator, ranged: Model, outcome: Outcome, splits: Sequence[Split], options: Options
-) -> None:
-    if options.sensitivity is not False:
-        report.pending_analysis = deferred_analysis(outcome.candidate, ranged, outcome.alone, splits, options)
-    models = evaluator.reference.model, outcome.candidate.testable.model
-    report.pending_latency = partial(
-        measure_latency, models, splits[0].interface, [splits[0].validation[0].owned()] * 2
-    )
+def _calibrated(prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:
+    model, original = prepared.model, prepared.source.model
+    if options.statistics is not None:
+        calibration = from_statistics(model, original, Statistics.given(options.statistics))
+    else:
+        drawn = (split.calibration if recipe.tuning.effort == "none" else split.ordinary for split in prepared.splits)
+        by_entry = [prepared.evaluator.with_state(entry, samples) for entry, samples in enumerate(drawn)]
+        calibration = calibrate(model, original, prepared.binding, by_entry, recipe)
+    return replace(calibration, pinned=options.ranges, defaults=options.default_range or {})
 
 
-def _calibrating(splits: Sequence[Split], evaluator: Evaluator, options: Options) -> Samples:
-    drawn = (split.ordinary if options.tune else split.calibration for split in splits)
-    return [evaluator.with_state(entry, samples) for entry, samples in enumerate(drawn)]
+def _searched(guard: Guard, recipe: Recipe, input_bytes: int, options: Options) -> Selection:
+    if options.keeps_small_layers and not recipe.form.mixed:
+        recipe = with_small_layers(guard.model, guard.calibration, recipe)
+    return Selector(guard, options.budget, options.repairs, input_bytes).select(recipe)
+
+
+def _replayed(model: FloatModel, calibration: Calibration, recipe: Recipe) -> Outcome:
+    candidate = build(model, calibration, recipe)
+    if recipe.max_op_version:
+        candidate.plan.target.check_versions(candidate.shipped.model)
+    if recipe.tuning.needs_samples and not calibration.caches:
+        return Outcome(candidate, "less than the recipe asks, for want of samples")
+    return Outcome(candidate, "as the recipe says" if recipe.tuning.steps else "")

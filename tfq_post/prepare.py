@@ -1,188 +1,117 @@
-"""From the user's model and data to a canonical float graph and its samples, and later to its ranges."""
+"""From the user's model, data and options to a canonical float graph, its samples, and the recipe to start with."""
 
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tfq_post.affine import LIMITS
-from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.statistics import Statistics, fingerprint
+from tfq_post.canonical import normalized, simplified
 from tfq_post.data.batches import replayable
-from tfq_post.data.features import cramped_feature
-from tfq_post.data.splits import Split, check_labels, draw_splits
+from tfq_post.data.splits import GIVEN, Sampling, Split, check_labels, draw_splits
 from tfq_post.errors import NoDataError
-from tfq_post.evaluate.tasks import DECIDING, Task, stated_tasks
-from tfq_post.frontend.description import describe, pixel_range
+from tfq_post.evaluate.evaluator import Evaluator
+from tfq_post.evaluate.metric_choice import MetricChoice
+from tfq_post.evaluate.tasks import stated_tasks
+from tfq_post.forms import fusable_lstms, with_fused_lstms
+from tfq_post.frontend.layers import Binding, bind_layers
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.frontend.source import Source, check_float, open_source
-from tfq_post.graph.model import Model, Op
-from tfq_post.graph.names import label_by_tensor_names
-from tfq_post.graph.slices import downstream, runnable
-from tfq_post.graph.verify import verify
-from tfq_post.ops.spec import Role
-from tfq_post.ops.table import has_fake_quant, has_role, spec_of
-from tfq_post.ops.targets import LITERT, Target, target_for
+from tfq_post.graph.model import Model
+from tfq_post.graph.names import with_op_names
+from tfq_post.ops.table import has_fake_quant
+from tfq_post.ops.targets import LITERT, allows_4_bits, target_for
 from tfq_post.options import Options
-from tfq_post.plan.decisions import Decides, deciding_tensors
-from tfq_post.plan.fallbacks import index_carriers
-from tfq_post.plan.ranges import Ranges, estimate_ranges
-from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
-from tfq_post.transform.canonicalize.fold_constants import fold_constants, fold_float16
-from tfq_post.transform.canonicalize.fold_fake_quant import fold_fake_quant
-from tfq_post.transform.canonicalize.fuse import fuse
-from tfq_post.transform.canonicalize.inline_composites import inline_composites
-from tfq_post.transform.canonicalize.integer_ids import drop_negative_ids, retype_id_inputs
-from tfq_post.transform.canonicalize.prune import prune
-from tfq_post.transform.canonicalize.rescale_comparisons import rescale_comparisons
-from tfq_post.transform.canonicalize.rewrite_ops import rewrite_ops
-from tfq_post.transform.canonicalize.sentinels import bound_sentinels
-from tfq_post.transform.canonicalize.share_differences import share_differences
-from tfq_post.transform.canonicalize.shrink_masks import shrink_masks
-from tfq_post.transform.canonicalize.static_loops import simplify_loops
-from tfq_post.transform.canonicalize.upsampling import tiles_to_resize
-from tfq_post.tune.lstm_forms import with_fused_lstms
+from tfq_post.overrides import with_overrides
+from tfq_post.recipe.conflicts import asks_for_4_bits, check_consistent
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.replay import check_overrides, fitted, with_fitted_state
 
 
-def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> tuple[Source, Model, list[Split]]:
-    """The model as it was given, the same in the form that quantizes best, and its samples."""
-    target, peeked = target_for(options), replayable(data)
+@dataclass(frozen=True)
+class Prepared:
+    source: Source  # the model as it was given
+    model: Model  # the same in the form that quantizes best, with its ops named after their layers
+    binding: Binding | None  # for a Keras model
+    splits: list[Split]
+    evaluator: Evaluator
+    recipe: Recipe  # the user's own in this model's names, or what the options say
+
+
+def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> Prepared:
+    """Unless it `validates`, all of the data calibrates."""
+    recipe, peeked = options.starting_recipe, replayable(data)
     source = _open_as_measured(model, peeked, options)
     check_float(source)
-    canonical = _normalized(source.model, options, target)
-    splits = draw_splits(canonical, data if peeked is data else peeked.resumed(), options, validates)
-    return source, _simplified(canonical, splits, options, target), splits
+    canonical = normalized(source.model, recipe)
+    if options.recipe:
+        recipe = with_fitted_state(recipe, canonical, options.state)
+    sampling = Sampling(
+        samples=recipe.samples,
+        validation_samples=options.validation_samples if validates else 0,
+        held_out=recipe.held_out if validates else 0,
+        calibrates=options.statistics is None and (recipe.is_integer or recipe.tuning.needs_samples),
+        state=recipe.state,
+    )
+    validation_data = options.validation_data if validates else None
+    splits = draw_splits(canonical, data if peeked is data else peeked.resumed(), validation_data, sampling)
+    named, binding = bind_layers(source.keras, simplified(canonical, splits, recipe), splits[0])
+    named = with_op_names(named)
+    if options.recipe:
+        recipe = fitted(recipe, named)
+        check_overrides(recipe, named, options.overrides)
+    else:
+        recipe = _first_recipe(recipe, named, splits, options)
+    evaluator = Evaluator.of(source, named, splits, MetricChoice(options.metric, options.budget, source.compiled))
+    return Prepared(source, named, binding, splits, evaluator, recipe)
 
 
 def _open_as_measured(model: Any, data: Any, options: Options) -> Source:
     """Stored statistics may be of an export that unrolled more or less, for another target."""
-    source = open_source(model, data, options)
+    settings = ExportSettings.of(options.starting_recipe, options.custom_objects, options.safe_mode)
+    source = open_source(model, data, settings)
     if options.statistics is None or not source.keras or not source.keras.is_recurrent:
         return source
-    others = (
-        open_source(model, data, replace(options, unroll=steps)) for steps in (LITERT.unrolled_steps, 0, sys.maxsize)
-    )
+    limits = LITERT.unrolled_steps, 0, sys.maxsize
+    others = (open_source(model, data, replace(settings, unrolled_steps=steps)) for steps in limits)
     wanted = Statistics.given(options.statistics).model
     return next((each for each in itertools.chain([source], others) if fingerprint(each.model) == wanted), source)
 
 
-def _normalized(source: Model, options: Options, target: Target) -> Model:
-    """The passes that settle what the inputs are."""
-    model = source.clone()
-    label_by_tensor_names(model)
-    for tensor in (tensor for entry in model.entries for tensor in entry.graph.inputs):
-        if target.static_shapes and tensor.signature and -1 not in tensor.signature[1:]:
-            tensor.signature = None  # an open batch size becomes the stored one
-    inline_composites(model)
-    fold_float16(model)
-    fold_fake_quant(model, keep_ranges=options.is_integer)
-    if options.io_type != "float":
-        retype_id_inputs(model)
-    verify(model)
-    return model
+def _first_recipe(recipe: Recipe, model: Model, splits: list[Split], options: Options) -> Recipe:
+    """With what the options say of this model's layers and ports."""
+    recipe = with_overrides(recipe, model, options.overrides)
+    check_consistent(recipe)
+    # 4-bit weights repay more work.
+    if recipe.tuning.steps and (asks_for_4_bits(recipe) or (options.max_bytes and allows_4_bits(recipe))):
+        recipe = replace(recipe, tuning=replace(recipe.tuning, effort="high"))
+    has_validation_data = all(split.validation_origin == GIVEN for split in splits)
+    return replace(
+        recipe,
+        held_out=0 if has_validation_data else options.validation_samples,
+        form=replace(recipe.form, fused_lstms=fusable_lstms(model, recipe)),
+    )
 
 
-def _simplified(model: Model, splits: Sequence[Split], options: Options, target: Target) -> Model:
-    """The passes that need true shapes, and so a sample."""
-    missing = [op for op in model.ops() if has_role(op, Role.CUSTOM) and not is_registered(op)]
-    _settle_shapes(replace(model, unrunnable=_blocked_by(missing, model)), splits)
-    settled = set(model.tensors())
-    if fold_constants(model, evaluate):
-        fold_fake_quant(model, keep_ranges=options.is_integer)
-    drop_negative_ids(model, target)
-    tiles_to_resize(model)
-    simplify_loops(model, target)
-    if options.is_integer:
-        share_differences(model)
-        rewrite_ops(model, lambda op: not target.takes(op, options.scheme))
-    prune(model)
-    fuse(model, kept={tensor for tensor in model.tensors() if tensor.name in options.ranges})
-    model.unrunnable = _blocked_by(missing, model)
-    # A rewrite knows which of its new tensors' axes are open, but not their sizes.
-    if any(tensor.is_dynamic and tensor not in settled for tensor in model.tensors()):
-        _settle_shapes(model, splits)
-    verify(model)
-    describe(model, options)
-    return model
-
-
-def _blocked_by(missing: list[Op], model: Model) -> Mapping[Op, str]:
-    reason = "it follows the custom op {!r}, which cannot be run to calibrate it"
-    return {op: reason.format(missing[0].custom_code) for op in downstream(model, missing)}
-
-
-def _settle_shapes(model: Model, splits: Sequence[Split]) -> None:
-    """Stored shapes can be stale. LiteRT recomputes them, but other runtimes trust them."""
-    for entry, split in zip(runnable(model).entries, splits):
-        graph, example = entry.graph, (split.calibration or split.validation)[0]
-        must_run = any(t.is_dynamic for t in graph.inputs) or any(spec_of(op).shapes_at_run_time for op in graph.ops)
-        runs = must_run and not any(has_role(op, Role.INITIALIZER) for op in graph.ops)
-        open_axes = {axis for t in graph.inputs for axis, size in enumerate(t.signature or ()) if size < 0}
-        for tensor, shape in true_shapes(graph, example.filled(graph.inputs) if runs else None).items():
-            signature = tensor.signature if must_run and len(tensor.signature or ()) == len(shape) else None
-            # Old converters left every size open when only the batch was.
-            if signature and open_axes == {0} and signature[0] < 0:
-                signature = (-1, *shape[1:])
-            tensor.shape, tensor.signature = shape, signature
-
-
-def check_needs(model: Model, splits: Sequence[Split], options: Options) -> None:
-    """Raise if the target cannot run the model, or the options need samples or labels that were not given."""
-    target_for(options).check_runs(with_fused_lstms(model, Ranges(), options)[0])
+def check_options(prepared: Prepared, options: Options) -> None:
+    """Raise if the target cannot run the model, or an option names what the model lacks."""
+    model, recipe = prepared.model, prepared.recipe
+    target_for(recipe).check_runs(with_fused_lstms(model, recipe))
     stated_tasks(model, options.task)
-    held_out = [sample for split in splits for sample in split.held_out]
-    if options.has_accuracy_budget and not held_out:
+    prepared.evaluator.check_metric_names()
+
+
+def check_data(prepared: Prepared, options: Options) -> None:
+    """Raise if the options need samples or labels that were not given."""
+    model, splits = prepared.model, prepared.splits
+    if options.budget.limits_accuracy and not any(split.held_out for split in splits):
         raise NoDataError("An accuracy budget needs samples to measure it on. Give validation_data.")
     if options.max_drop is not None:
         check_labels(splits)
     has_fallback = options.statistics is not None or options.default_range or options.ranges or has_fake_quant(model)
-    needs_ranges = options.is_integer and any(tensor.is_activation for tensor in model.tensors())
+    needs_ranges = prepared.recipe.is_integer and any(tensor.is_activation for tensor in model.tensors())
     if needs_ranges and not has_fallback and not any(split.calibration for split in splits):
         raise NoDataError(
             f"Without a default_range, finding the range of {''.join(map(repr, splits[0].entry.input_names[:1]))} and "
             "the other tensors needs calibration data, and none was given."
         )
-
-
-def with_ranges(source: Model, calibration: Calibration, options: Options) -> tuple[Model, Ranges]:
-    """Each activation's range, and the model after the passes that need those."""
-    ranges, model = estimate_ranges(source, calibration.statistics, options), source.clone()
-    if not options.is_integer:
-        return model, ranges
-    ranges = replace(ranges, pinned={**ranges.pinned, **pixel_range(model, options)})
-    known = {t: extent for t in model.tensors() if t.is_activation and (extent := ranges.free(t, options.scheme))}
-    lowest, highest = LIMITS[options.scheme]
-    masked = shrink_masks(model, known, highest - lowest)
-    padded, sentinels = bound_sentinels(model, known, ranges.pinned)
-    known, masked = known | padded, masked | padded
-    exempt = {*index_carriers(model), *model.unrunnable}
-    target = target_for(options)
-
-    def dtype_of(op: Op) -> str:
-        return options.scheme if target.has_kernel(op.kind, options.scheme) else "int8"
-
-    compared = rescale_comparisons(model, {**known, **ranges.pinned}, dtype_of, exempt)
-    ports = [(t, drawn, i) for graph, drawn in calibration.samples.items() for i, t in enumerate(graph.inputs)]
-    cramped = {t for t, drawn, i in ports if options.io_type == "float" and cramped_feature(drawn, i)}
-    return model, replace(
-        ranges,
-        measured={**ranges.measured, **masked, **compared},
-        masked=masked,
-        cramped_inputs=cramped,
-        sentinels=sentinels,
-    )
-
-
-def with_decisions(ranges: Ranges, model: Model, tasks: Sequence[Sequence[Task]], options: Options) -> Ranges:
-    """`min_sqnr` asks for the logits' own values, so they are not clipped."""
-
-    def decides(task: Task) -> Decides | None:
-        if task.is_guess or (task.is_logits and options.min_sqnr is not None):
-            return None
-        if task.kind in DECIDING:
-            return "logit threshold" if task.is_logits else "threshold"
-        # Programs also rank classes, so their logits are clipped only for a task that was stated.
-        return "top logit" if task.is_logits and options.task else None
-
-    by_entry = (deciding_tensors(entry.graph, list(map(decides, own))) for entry, own in zip(model.entries, tasks))
-    return replace(ranges, deciding={} if model.unrunnable else dict(itertools.chain(*by_entry)))

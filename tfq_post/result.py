@@ -16,6 +16,7 @@ from tfq_post.evaluate.runner import Runner
 from tfq_post.evaluate.runtimes import estimated_memory
 from tfq_post.evaluate.vectors import check_vector_count, make_vectors
 from tfq_post.graph.read import read_model
+from tfq_post.recipe.recipe import Recipe
 from tfq_post.report.c_source import write_c_source
 from tfq_post.report.firmware import Firmware
 from tfq_post.report.micro_findings import keeps_lstm_state
@@ -29,6 +30,8 @@ NOTHING_COMPILED = (
 
 @dataclass(repr=False, eq=False)
 class Result:
+    """A quantized file, with its report and all that is needed to make it again."""
+
     content: bytes  # the .tflite file
     report: Report
     statistics: Statistics | None = None  # from calibration, to save and reuse
@@ -36,6 +39,7 @@ class Result:
     _restructure: Callable[[list[np.ndarray]], Any] | None = None
     compiled: bytes | None = None  # Vela's output, for an Ethos-U target
     _samples: list[Sample] = field(default_factory=list)  # for test vectors
+    recipe: Recipe = field(default_factory=Recipe)  # every decision, to save and replay
 
     def __repr__(self) -> str:
         return f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"

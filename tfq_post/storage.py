@@ -2,17 +2,24 @@
 
 import json
 import os
+import reprlib
 import secrets
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tfq_post.errors import QuantizationError, brief
 
 PathLike = str | os.PathLike[str]
 _OWN_SUFFIXES = (".tflite", ".html", ".htm", ".json", ".c", ".cc", ".cpp", ".cxx", ".h")
+_MOST_MISTAKES = 3  # in one message
+
+# For a dataclass that `parse_document` builds, as its `__pydantic_config__`.
+NO_UNKNOWN_KEYS = {"extra": "forbid"}
+Parsed = TypeVar("Parsed")
 
 
 def write_atomically(path: PathLike, content: bytes) -> Path:
@@ -68,10 +75,11 @@ def _unwritable(path: PathLike, error: OSError) -> QuantizationError:
 
 
 def read_document(path: PathLike, kind: str, newest_version: int) -> dict[str, Any]:
+    """The JSON object in a file, once its `format` and `version` are known to be ones that this release reads."""
     if not isinstance(path, str | os.PathLike):
         raise QuantizationError(f"Expected the path of a {kind} file, not {type(path).__name__}.")
     try:
-        document = json.loads(Path(path).expanduser().read_bytes())
+        document = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise QuantizationError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -86,6 +94,35 @@ def read_document(path: PathLike, kind: str, newest_version: int) -> dict[str, A
     return document
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON readers keep the last of two equal keys, which would silently undo an edit to the first."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
+def parse_document(kind: type[Parsed], document: dict[str, Any], complaint: str) -> Parsed:
+    """Build the dataclass `kind` from JSON values. An error starts with `complaint`, and names each place."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_json(json.dumps(document), strict=True)
+    except ValidationError as error:
+        mistakes = [_described(mistake) for mistake in error.errors()[:_MOST_MISTAKES]]
+        raise QuantizationError(f"{complaint}: {'; '.join(mistakes)}.") from error
+
+
+def _described(mistake: Mapping[str, Any]) -> str:
+    place = " > ".join(map(str, mistake["loc"]))
+    if mistake["type"] == "unexpected_keyword_argument":
+        return f"{place}: there is no such key"
+    problem = mistake["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(mistake["input"], dict):
+        return f"{place}: {problem}"
+    return f"{place}: {problem}, not {reprlib.repr(mistake['input'])}"
+
+
 def no_scratch_room(error: OSError) -> QuantizationError:
     return QuantizationError(
         f"Cannot write a scratch copy of the model: {error.strerror}. Set TMPDIR to a folder with room."
@@ -94,7 +131,8 @@ def no_scratch_room(error: OSError) -> QuantizationError:
 
 def check_distinct(outputs: Sequence[PathLike], inputs: Sequence[PathLike]) -> None:
     """Raise if an output is an input, a file of an input folder, or another output, by any link or spelling."""
-    read, written = ([Path(os.path.realpath(os.path.expanduser(path))) for path in own] for own in (inputs, outputs))
+    read = [Path(os.path.realpath(os.path.expanduser(path))) for path in inputs]
+    written = [Path(os.path.realpath(os.path.expanduser(path))) for path in outputs]
     for position, (path, given) in enumerate(zip(written, outputs)):
         for other, name in zip(read + written[:position], [*inputs, *outputs]):
             if (

@@ -16,56 +16,55 @@ from tfq_post.frontend.layers import Binding
 from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.graph.slices import runnable
 from tfq_post.ops.table import multiply_adds
-from tfq_post.options import Options
 from tfq_post.progress import stage
+from tfq_post.recipe.recipe import Recipe, Tuning
 
 # Times the rows that layers are fitted on. With 8 bits, further rows gain too little for their time.
-_FOUR_BIT_EFFORT = 4
+_HIGH_EFFORT = 4
 # Multiply-adds. Beyond this, Keras takes several times longer than the export to find the same ranges.
 _HEAVY_MODEL = 1e8
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """All that is known of the values in a float model."""
+
     statistics: Statistics | None = None
     samples: Mapping[Graph, Sequence[Sample]] = field(default_factory=dict)  # with their state filled in
     caches: Mapping[Graph, ActivationCache] = field(default_factory=dict)  # for tuning
     steps: Mapping[Tensor, np.ndarray] = field(default_factory=dict)  # the same, for graphs that run in steps
+    pinned: Mapping[str, Range] = field(default_factory=dict)  # the user's, by name or glob
+    defaults: Mapping[str, Range] = field(default_factory=dict)  # the user's, by type
 
 
 def calibrate(
-    model: Model,
-    original: Model,
-    binding: Binding | None,
-    by_entry: Sequence[Sequence[Sample]],
-    options: Options,
-    for_tuning: bool,
+    model: Model, original: Model, binding: Binding | None, by_entry: Sequence[Sequence[Sample]], recipe: Recipe
 ) -> Calibration:
-    """Statistics belong to `original`, the model before any pass."""
-    if (given := options.statistics) is not None:
-        statistics = Statistics.given(given)
-        statistics.check_model(fingerprint(original))
-        return Calibration(with_inferred(statistics, runnable(model)))
+    """Run the samples through the model. Statistics belong to `original`, the model before any pass."""
     model = runnable(model)
     if not (samples := {entry.graph: drawn for entry, drawn in zip(model.entries, by_entry) if drawn}):
         return Calibration()
-    calibration = _measured(model, fingerprint(original), samples, options, for_tuning)
-    if binding and binding.is_faithful and options.is_integer:
+    calibration = _measured(model, fingerprint(original), samples, recipe.tuning)
+    if binding and binding.is_faithful and recipe.is_integer:
         assert calibration.statistics
         statistics = _with_layer_ranges(calibration.statistics, binding, model.graphs[0], by_entry[0])
         return replace(calibration, statistics=statistics)
     return calibration
 
 
-def recalibrate(model: Model, earlier: Calibration, options: Options) -> Calibration:
+def from_statistics(model: Model, original: Model, statistics: Statistics) -> Calibration:
+    """Stored statistics of `original`, with those of the tensors that passes have added inferred."""
+    statistics.check_model(fingerprint(original))
+    return Calibration(with_inferred(statistics, runnable(model)))
+
+
+def recalibrate(model: Model, earlier: Calibration, tuning: Tuning) -> Calibration:
     """For a rewritten model, on the same samples."""
-    return _measured(model, "", earlier.samples, options, for_tuning=True)
+    return _measured(model, "", earlier.samples, tuning)
 
 
-def _measured(
-    model: Model, identity: str, samples: Mapping[Graph, Sequence[Sample]], options: Options, for_tuning: bool
-) -> Calibration:
-    effort = _FOUR_BIT_EFFORT if options.wants_four_bits else 1
+def _measured(model: Model, identity: str, samples: Mapping[Graph, Sequence[Sample]], tuning: Tuning) -> Calibration:
+    effort, for_tuning = _HIGH_EFFORT if tuning.effort == "high" else 1, tuning.needs_samples
     whole = [graph for graph in samples if for_tuning and not runs_in_steps(model, graph)]
     caches = {graph: ActivationCache(graph, len(samples[graph]), effort) for graph in whole}
     statistics = measure(model, identity, samples, caches)

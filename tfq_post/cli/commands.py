@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ _INPUT_FLAGS = (
     "validation_labels",
     "class_labels",
     "statistics",
+    "recipe",
 )
 
 
@@ -68,9 +70,9 @@ def _quantize(arguments: argparse.Namespace) -> int:
 
     output = arguments.output
     outputs = Outputs(output, arguments.c_source, arguments.test_vectors, arguments.compiled)
-    _check_outputs(arguments, arguments.save_statistics)
-    others = [arguments.save_statistics, *arguments.report]
-    outputs.check(parse_options(quantize_options(arguments)), others, _inputs(arguments))
+    _check_outputs(arguments, arguments.save_statistics, arguments.save_recipe)
+    others = [arguments.save_statistics, arguments.save_recipe, *arguments.report]
+    outputs.check(parse_options(quantize_options(arguments)).starting_recipe, others, _inputs(arguments))
     options = _options(arguments)
     if arguments.validation_data:
         options["validation_data"] = _data(arguments, arguments.validation_data, "validation")
@@ -81,6 +83,8 @@ def _quantize(arguments: argparse.Namespace) -> int:
             raise QuantizationError("--save-statistics needs --data.")
         result.statistics.save(arguments.save_statistics)
     outputs.write(result)
+    if arguments.save_recipe:
+        result.recipe.save(arguments.save_recipe)
     status = _present(result.report, arguments)
     if not arguments.quiet:
         _show(f"Wrote {printable(str(output))}")
@@ -145,14 +149,12 @@ def _data(arguments: argparse.Namespace, paths: list[Path], role: str) -> Any:
 
 
 def _present(report: Report, arguments: argparse.Namespace) -> int:
-    from tfq_post.report.terminal import render_text
-
-    for finding in report.findings:
-        finding.message, finding.fix = in_flags(finding.message), in_flags(finding.fix)
+    findings = [replace(each, message=in_flags(each.message), fix=in_flags(each.fix)) for each in report.findings]
+    report = report.replaced(findings=findings)
     for path in arguments.report:
         report.save(path)
     if not arguments.quiet:
-        _show(render_text(report, in_flags))
+        _show(report.to_text(in_flags))
     if arguments.quiet or not sys.stdout.isatty():
         for finding in report.warnings:
             _tell(f"warning: {finding.message} {finding.fix}")

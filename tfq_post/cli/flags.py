@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfq_post.errors import QuantizationError
-from tfq_post.options import CHOICES, METRICS, PRECISIONS, TASKS, Options
+from tfq_post.evaluate.scores import METRICS
+from tfq_post.options import CHOICES, PRECISIONS, TASKS, Options
 
 if TYPE_CHECKING:
     from tfq_post.cli.readers.load import FileOptions
@@ -87,6 +88,7 @@ def build_parser(version: str) -> argparse.ArgumentParser:
     quantize.add_argument("--test-vectors", type=int, default=0, metavar="N", help="for a board to check itself with")
     quantize.add_argument("--compiled", type=Path, metavar="PATH", help="also write Vela's file; --c-source holds it")
     quantize.add_argument("--save-statistics", type=Path, metavar="PATH", help="also write what calibration saw")
+    quantize.add_argument("--save-recipe", type=Path, metavar="PATH", help="also write every decision, as JSON")
     _add_quantization_flags(quantize)
 
     compare = commands.add_parser(
@@ -112,6 +114,7 @@ def build_parser(version: str) -> argparse.ArgumentParser:
 def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("quantization").add_argument
     switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--recipe", type=Path, metavar="PATH", help="a saved recipe, in place of any search or repair")
     add("--scheme", choices=CHOICES["scheme"], help="default: int8")
     add("--weight-bits", type=int, choices=CHOICES["weight_bits"], help="default: 8")
     add("--block-size", type=int, metavar="N", help="for subchannel and blockwise; default: 32")
@@ -204,5 +207,5 @@ def file_options(arguments: argparse.Namespace, for_data: bool) -> FileOptions:
     from tfq_post.cli.readers.load import FileOptions
 
     given = {option.name: getattr(arguments, option.name) for option in fields(FileOptions)}
-    own = None if _names_classes(arguments) else arguments.labels
-    return FileOptions(**{**given, "labels": own if for_data else arguments.validation_labels})
+    labels = None if _names_classes(arguments) else arguments.labels
+    return FileOptions(**{**given, "labels": labels if for_data else arguments.validation_labels})

@@ -22,7 +22,6 @@ from tfq_post.data.survey import Survey, affordable_runs
 from tfq_post.errors import NoDataError, QuantizationError, suggest
 from tfq_post.graph.model import Graph, Model, Signature
 from tfq_post.graph.names import resolve_state
-from tfq_post.options import Options
 
 # Where the validation samples came from, as the report words it.
 GIVEN, HELD_OUT, CALIBRATION, RANDOM = "validation_data", "held out", "calibration", "random"
@@ -33,8 +32,22 @@ _FEWEST_TO_DIVIDE = 4  # samples; calibration needs every one of fewer
 _MOST_OUTPUT_VALUES = 1 << 26
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How many samples to draw, and for what."""
+
+    samples: int = 256  # the most that calibrate
+    validation_samples: int = 1000  # the most that validate
+    # The most of the data that is kept from calibration. None keeps some only where validation data is lacking.
+    held_out: int | None = None
+    calibrates: bool = True  # if nothing does, all of the data can validate
+    state: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class Split:
+    """One entry's samples, by use. Samples calibrate, choose between files, or report on the file that was chosen."""
+
     entry: Signature
     interface: Interface
     calibration: list[Sample] = field(default_factory=list)
@@ -46,10 +59,26 @@ class Split:
     searched: list[Sample] = field(default_factory=list)  # for a search; none of them validates
 
     @property
-    def guarding(self) -> list[Sample]:
-        """The samples that decide between tuned and plain: those that a budget's final figure does not use."""
-        is_plenty = len(self.held_out) >= 2 * _ENOUGH_TO_SEARCH
-        return (hold_out(self.held_out, 2)[0] if is_plenty else self.held_out)[:_MOST_GUARDING]
+    def ordinary(self) -> list[Sample]:
+        """The calibration samples, less the outliers."""
+        numbers = {sample.number for sample in self.outliers}
+        return [sample for sample in self.calibration if sample.number not in numbers]
+
+    @property
+    def for_tasks(self) -> list[Sample]:
+        """The samples from which to work out what each output is for."""
+        return (self._choosing or self.validation) + self.rare
+
+    @property
+    def for_guard(self) -> list[Sample]:
+        """The samples that decide between tuned and plain."""
+        return self._choosing + self.rare[::2]
+
+    def for_verdict(self, from_calibration: int = 0) -> list[Sample]:
+        """The samples that decide whether to repair. Calibration samples may join: they can only flatter the file."""
+        if not self.held_out:
+            return []
+        return self.validation + restarted(self.ordinary[:from_calibration]) + self.rare
 
     def for_search(self, is_overfitted: bool = False) -> "Split":
         """With half of the held-out samples given to a search. A file that `is_overfitted` is judged on those alone."""
@@ -62,40 +91,56 @@ class Split:
         return replace(self, searched=searched, validation=final or self.validation, rare=self.rare[1::2])
 
     @property
-    def ordinary(self) -> list[Sample]:
-        """The calibration samples, less the outliers."""
-        numbers = {sample.number for sample in self.outliers}
-        return [sample for sample in self.calibration if sample.number not in numbers]
+    def for_report(self) -> list[Sample]:
+        """The samples that give the report's figures."""
+        return self.validation + self.rare
+
+    @property
+    def _choosing(self) -> list[Sample]:
+        """Where there are plenty, only of the half that a search would take, and that its report does not use."""
+        is_plenty = len(self.held_out) >= 2 * _ENOUGH_TO_SEARCH
+        return (hold_out(self.held_out, 2)[0] if is_plenty else self.held_out)[:_MOST_GUARDING]
 
 
-def draw_splits(model: Model, data: Any, options: Options, validates: bool = True) -> list[Split]:
-    """One for each entry. Where nothing calibrates, all of `data` can validate; unless it `validates`, none does."""
-    spill, feedback, splits = SpillFile(), resolve_state(model, options.state), []
-    calibration_data = _by_entry(model, data, "data")
-    validation_data = _by_entry(model, options.validation_data, "validation_data")
-    calibrates = options.statistics is None and (options.is_integer or options.tunes)
+def draw_splits(model: Model, data: Any, validation_data: Any, sampling: Sampling) -> list[Split]:
+    """One for each entry of the model."""
+    spill, feedback, splits = SpillFile(), resolve_state(model, sampling.state), []
+    given, validating = _by_entry(model, data, "data"), _by_entry(model, validation_data, "validation_data")
+    if sampling.held_out is None:
+        is_lacking = any(validating.get(entry.graph) is None for entry in model.entries)
+        sampling = replace(sampling, held_out=sampling.validation_samples if is_lacking else 0)
     for entry in model.entries:
         splits.append(split := Split(entry, Interface.of(entry, feedback, model.needs_names)))
-        sampler = partial(Sampler, split.interface, spill)
-        given, validating = (by_entry.get(entry.graph) for by_entry in (calibration_data, validation_data))
-        fitting = _MOST_OUTPUT_VALUES // max(sum(tensor.size for tensor in entry.graph.outputs), 1)
-        cap = min(options.validation_samples, max(fitting, _ENOUGH_TO_SEARCH))
-        drawn, spare = list[Sample](), list[Sample]()
-        if given is not None:
-            spares = max(min(cap, affordable_runs(entry.graph)), options.samples // HELD_OUT_SHARE)
-            spares *= validates and validating is None
-            drawn, spare, split.rare = _draw(sampler(), entry.graph, given, options.samples, spares)
-            split.outliers = find_outliers(drawn + spare)
-        if validating is not None:
-            split.validation, split.rare = _draw_validation(sampler(), entry.graph, validating, cap)
-            split.calibration, split.held_out = drawn if calibrates else [], in_canonical_order(split.validation)
-            split.validation_origin = GIVEN
-        elif drawn:
-            _divide(split, drawn, spare, calibrates, validates)
-        else:
-            split.validation = made_up_samples(split.interface, 4)
+        sampler, validation = partial(Sampler, split.interface, spill), validating.get(entry.graph)
+        if (entry_data := given.get(entry.graph)) is not None:
+            spares = _spare_count(split, sampling, has_validation_data=validation is not None)
+            drawn, spare, split.rare = _draw(sampler(), entry.graph, entry_data, sampling.samples, spares)
+            _divide(split, drawn, spare, sampling)
+        if validation is not None:
+            count = _fitting_in_memory(entry.graph, sampling.validation_samples)
+            split.validation, split.rare = _draw_validation(sampler(), entry.graph, validation, count)
+            split.held_out, split.validation_origin = in_canonical_order(split.validation), GIVEN
+        elif not split.validation:
+            split.validation, split.validation_origin = made_up_samples(split.interface, 4), RANDOM
         split.rare = [replace(sample, is_rare=True) for sample in split.rare]
     return splits
+
+
+def _fitting_in_memory(graph: Graph, count: int) -> int:
+    fitting = _MOST_OUTPUT_VALUES // max(sum(tensor.size for tensor in graph.outputs), 1)
+    return min(count, max(fitting, _ENOUGH_TO_SEARCH))
+
+
+def _spare_count(split: Split, sampling: Sampling, has_validation_data: bool) -> int:
+    """How many samples to draw beyond those that calibrate, where the data has more."""
+    graph = split.entry.graph
+    if sampling.held_out:
+        count = min(_fitting_in_memory(graph, sampling.held_out), affordable_runs(graph))
+        return max(count, sampling.samples // HELD_OUT_SHARE)
+    # Spare rows leave calibration as it is, but spare streams would change which ones it gets.
+    if has_validation_data or split.interface.is_streaming:
+        return 0
+    return min(_fitting_in_memory(graph, sampling.validation_samples), affordable_runs(graph))
 
 
 def check_labels(splits: Sequence[Split]) -> None:
@@ -117,9 +162,8 @@ def _draw(sampler: Sampler, graph: Graph, data: Any, count: int, spares: int) ->
     survey = Survey(graph, table, count)
     chosen = survey.for_calibration(count)
     spare = survey.others(chosen, spares)
-    drawn, others, rare = (
-        sampler.take(table, rows) for rows in (chosen, spare, survey.rare(chosen + spare) * bool(spare))
-    )
+    rare_rows = survey.rare(chosen + spare) if spare else []
+    drawn, others, rare = (sampler.take(table, rows) for rows in (chosen, spare, rare_rows))
     # A copy of a calibration sample proves nothing, unless the data has little else.
     seen = {sample.checksum for sample in drawn}
     unseen = [sample for sample in others if sample.checksum not in seen]
@@ -148,20 +192,26 @@ def _draw_validation(sampler: Sampler, graph: Graph, data: Any, count: int) -> t
     return sampler.take(table, even), sampler.take(table, survey.rare(even))
 
 
-def _divide(split: Split, drawn: list[Sample], spare: list[Sample], calibrates: bool, validates: bool) -> None:
+def _divide(split: Split, drawn: list[Sample], spare: list[Sample], sampling: Sampling) -> None:
+    """Share the samples of the data out between calibration and validation."""
+    split.outliers = find_outliers(drawn + spare if sampling.held_out else drawn)
     # One outlier would drown every other in the validation figures, but a decision on it still counts.
     numbers = {sample.number for sample in split.outliers}
-    outliers = [sample for sample in drawn + spare if sample.number in numbers]
+    split.rare += [sample for sample in drawn + spare if sample.number in numbers]
     ordinary, spare = ([sample for sample in part if sample.number not in numbers] for part in (drawn, spare))
-    split.rare += outliers
-    if calibrates:
-        total = len(ordinary) + len(spare)
-        lacking = max(total // HELD_OUT_SHARE, 1) - len(spare) if validates and total >= _FEWEST_TO_DIVIDE else 0
-        kept, held = hold_out_spare(ordinary, lacking) if lacking > 0 else (ordinary, [])
+    total = len(ordinary) + len(spare)
+    lacking = max(total // HELD_OUT_SHARE, 1) - len(spare)
+    if not sampling.calibrates:
+        split.held_out = spare if len(spare) > len(ordinary) else ordinary + spare
+    elif sampling.held_out and total >= _FEWEST_TO_DIVIDE and lacking > 0:
+        kept, held = hold_out_spare(ordinary, lacking)
         split.calibration = kept + [sample for sample in drawn if sample.number in numbers]
         split.held_out = held + spare
     else:
-        split.held_out = spare if len(spare) > len(ordinary) else ordinary + spare
+        split.calibration, split.held_out = drawn, spare
+    # A recipe may hold out more than this run is to validate on.
+    if sampling.validation_samples < (sampling.held_out or 0):
+        split.held_out = split.held_out[: sampling.validation_samples]
     split.validation = split.held_out or ordinary
     split.validation_origin = HELD_OUT if split.held_out else CALIBRATION
 

@@ -40,5 +40,5 @@ def port_trials(evaluator: Evaluator, written: ModelFile, entry: int, samples: S
     for position, (name, port) in enumerate(zip(signature.output_names, outputs)):
         if port.params and position not in interface.feedback.values():
             expected = evaluator.expected(entry, samples)
-            actual = [[*own[:position], port.params.snap(own[position]), *own[position + 1 :]] for own in expected]
+            actual = [[*run[:position], port.params.snap(run[position]), *run[position + 1 :]] for run in expected]
             yield trial("output", position, name, actual)

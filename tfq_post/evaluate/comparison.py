@@ -20,6 +20,8 @@ _MOST_CHANGED = 8  # as many as anyone reads
 
 @dataclass
 class Comparison:
+    """The scores of one file. Those of several entries add up."""
+
     outputs: list[OutputScore] = field(default_factory=list)
     signal: float = 0.0
     noise: float = 0.0
@@ -53,6 +55,13 @@ class Comparison:
     @property
     def is_poor(self) -> bool:
         return any(output.problem for output in self.outputs) or any(metric.has_fallen for metric in self.metrics)
+
+    @property
+    def problems(self) -> list[str]:
+        """What makes it poor."""
+        outputs = [f"output {output.name!r} {output.problem}" for output in self.outputs if output.problem]
+        fallen = [metric for metric in self.metrics if metric.has_fallen]
+        return outputs + [f"{m.name} goes from {m.original:.4g} to {m.quantized:.4g}" for m in fallen]
 
     def __add__(self, other: Comparison) -> Comparison:
         return Comparison(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,15 +12,14 @@ import numpy as np
 from tfq_post.data.samples import Interface, Sample, sequences_of
 from tfq_post.data.splits import Split
 from tfq_post.evaluate.comparison import Comparison, compare_outputs
-from tfq_post.evaluate.metric_choice import choose_metrics
+from tfq_post.evaluate.metric_choice import MetricChoice
 from tfq_post.evaluate.runner import Outputs, Runner
-from tfq_post.evaluate.tasks import Task, infer_tasks, labelled, stated_tasks
-from tfq_post.frontend.compiled import Compiled
+from tfq_post.evaluate.tasks import Task, infer_tasks, labelled
 from tfq_post.frontend.source import Source
 from tfq_post.graph.model import Model
+from tfq_post.graph.names import output_labels
 from tfq_post.graph.slices import runnable
 from tfq_post.graph.write import write_model
-from tfq_post.options import Options
 from tfq_post.progress import stage
 from tfq_post.runtime.image import LARGE_MODEL
 
@@ -39,34 +38,33 @@ class ModelFile:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Runs files on samples, and compares their outputs with the reference's."""
+
     reference: ModelFile
     interfaces: Sequence[Interface]
-    options: Options = field(default_factory=Options)
-    compiled: Compiled | None = None
+    metric_choice: MetricChoice = field(default_factory=MetricChoice)
     tasks: Sequence[Sequence[Task]] = ()  # by entry; without them, only the plain figures are measured
 
     @staticmethod
-    def of(source: Source, canonical: Model, splits: Sequence[Split], options: Options) -> Evaluator:
+    def of(source: Source, canonical: Model, splits: Sequence[Split], metric_choice: MetricChoice) -> Evaluator:
         """Scores against the model as the user gave it, so that a fault in any pass would show."""
         reference, stored = ModelFile(source.model, source.content), (t.params for t in source.model.tensors())
         # The interpreter has no kernels for some kinds of fake-quant, which run only once folded.
         if canonical.unrunnable or any(p and (p.axis is not None or p.dtype not in ("int8", "uint8")) for p in stored):
             reference = ModelFile(model := runnable(canonical), write_model(model))
-        return Evaluator(reference, [split.interface for split in splits], options, source.compiled)
+        return Evaluator(reference, [split.interface for split in splits], metric_choice)
 
-    def with_tasks(self, splits: Sequence[Split]) -> Evaluator:
-        model, tasks = self.reference.model, []
-        stated, losses = stated_tasks(model, self.options.task), self.compiled.losses if self.compiled else {}
-        for number, (entry, split) in enumerate(zip(model.entries, splits)):
-            samples = (split.guarding or split.validation) + split.rare
+    def with_tasks(self, splits: Sequence[Split], stated: Mapping[str, str], pinned: Collection[str] = ()) -> Evaluator:
+        """`stated` are the user's tasks by output, and `pinned` the names and globs that the user gave ranges."""
+        compiled, tasks = self.metric_choice.compiled, []
+        for number, (entry, split) in enumerate(zip(self.reference.model.entries, splits)):
+            samples, losses = split.for_tasks, compiled.losses if compiled else {}
             found = infer_tasks(entry, split.interface, samples, self.expected(number, samples), losses, stated)
-            tasks.append([self._as_pinned(name, task) for name, task in zip(entry.output_names, found)])
+            tasks.append([_as_pinned(name, task, pinned) for name, task in zip(entry.output_names, found)])
         return replace(self, tasks=tasks)
 
-    def _as_pinned(self, name: str, task: Task) -> Task:
-        """Whoever pins the range of what looks like logits knows that the depths are of no use."""
-        is_pinned = any(pattern == name or fnmatchcase(name, pattern) for pattern in self.options.ranges)
-        return task._replace(is_guess=False) if task.is_logits and is_pinned else task
+    def check_metric_names(self) -> None:
+        self.metric_choice.check_names([label for labels in output_labels(self.reference.model) for label in labels])
 
     @property
     def is_large(self) -> bool:
@@ -113,14 +111,18 @@ class Evaluator:
 
     def compare(self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool) -> Comparison:
         expected = self.expected(entry, samples)
-        names, tasks = self.reference.model.entries[entry].output_names, self.tasks[entry] if self.tasks else ()
-        prefix = f"{self.reference.model.entries[entry].key}/" if len(self.interfaces) > 1 else ""
-        names = [prefix + name for name in names]
+        names, tasks = output_labels(self.reference.model)[entry], self.tasks[entry] if self.tasks else ()
         comparison = compare_outputs(names, samples, expected, actual, tasks)
         if with_metric:
             pairs = {i: pair for i in range(len(names)) if (pair := labelled(samples, expected, i))}
-            for metric in choose_metrics(names, tasks, pairs, self.compiled, self.options):
+            for metric in self.metric_choice.metrics(names, tasks, pairs):
                 after = labelled(samples, actual, metric.output)
                 score = after and metric.score(names[metric.output], *pairs[metric.output], after[1])
                 comparison.metrics += [score] if score else []
         return comparison
+
+
+def _as_pinned(name: str, task: Task, pinned: Collection[str]) -> Task:
+    """Whoever pins the range of what looks like logits knows that the depths are of no use."""
+    is_pinned = any(pattern == name or fnmatchcase(name, pattern) for pattern in pinned)
+    return task._replace(is_guess=False) if task.is_logits and is_pinned else task

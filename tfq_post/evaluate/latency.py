@@ -19,9 +19,9 @@ def measure_latency(models: Sequence[Model], interface: Interface, samples: Sequ
     inputs = [sample.filled(model.graphs[0].inputs) for model, sample in zip(models, samples)]
     times: list[list[float]] = [[] for _ in models]
     while len(times[0]) < _FEWEST_ROUNDS or (len(times[0]) < _MOST_ROUNDS and sum(map(sum, times)) < _SECONDS):
-        for session, values, own in zip(sessions, inputs, times):
+        for session, values, measured in zip(sessions, inputs, times):
             began = time.perf_counter()
             session.invoke(values)
-            own.append(time.perf_counter() - began)
+            measured.append(time.perf_counter() - began)
     # The first run also packs the weights.
-    return Latency(*(1000 * statistics.median(own[1:]) for own in times))
+    return Latency(*(1000 * statistics.median(measured[1:]) for measured in times))

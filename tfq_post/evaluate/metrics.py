@@ -87,8 +87,14 @@ _NAMED: dict[str, tuple[Callable, bool]] = {
 }
 
 
+def name_of(metric: str | Callable) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "name", getattr(metric, "__name__", "metric"))
+
+
 @dataclass(frozen=True)
 class Metric:
+    """A function of labels and predictions, for one output."""
+
     name: str
     function: Callable[[np.ndarray, np.ndarray], float]
     output: int = 0
@@ -105,8 +111,7 @@ class Metric:
             getattr(metric, "reset_state", lambda: None)()
             return metric(labels, predictions)
 
-        own_name = getattr(metric, "name", getattr(metric, "__name__", "metric"))
-        return Metric(name or own_name, measure, output, higher)
+        return Metric(name or name_of(metric), measure, output, higher)
 
     def __call__(self, labels: np.ndarray, predictions: np.ndarray) -> float:
         try:

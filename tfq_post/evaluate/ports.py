@@ -90,8 +90,8 @@ def _saturation(role: str, name: str, port: Tensor, values: Sequence[np.ndarray]
 def _scaled_unlike(first: list[Range], second: list[Range], ratio: float) -> bool:
     """From each sample's range. Other preprocessing moves nearly all of them; louder data only moves some."""
     quiet, loud = sorted((first, second), key=lambda ranges: Range.union(ranges).span)
-    narrow, wide = Range.union(quiet), Range.union(loud)
+    inner, outer = Range.union(quiet), Range.union(loud)
     # 0 to 1 against -1 to 1 is only twice as wide.
-    shifted = (narrow.low >= 0) != (wide.low >= 0) and min(narrow.low, wide.low) < -0.4 * wide.span
+    shifted = (inner.low >= 0) != (outer.low >= 0) and min(inner.low, outer.low) < -0.4 * outer.span
     usual_span = np.quantile([extent.span for extent in loud], 0.25)
-    return shifted or (wide.span > ratio * narrow.span and bool(usual_span > narrow.span))
+    return shifted or (outer.span > ratio * inner.span and bool(usual_span > inner.span))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfq_post.affine import comparable
 from tfq_post.data.samples import Sample, restarted
-from tfq_post.errors import QuantizationError
+from tfq_post.errors import QuantizationError, plural
 from tfq_post.evaluate.arena import ample_arena
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
 from tfq_post.evaluate.ports import quantized_ports
@@ -42,6 +42,8 @@ class RuntimeResult(NamedTuple):
 
 
 class RuntimeChecks:
+    """Runs a few samples on each runtime that a target stands for, and compares the outputs with XNNPACK's."""
+
     def __init__(self, evaluator: Evaluator, written: ModelFile, samples: Sequence[Sample]) -> None:
         self.evaluator, self.written, self.samples = replace(evaluator, tasks=()), written, samples
         self._reference_samples = self._few_samples(_REFERENCE_WORK)
@@ -59,24 +61,24 @@ class RuntimeChecks:
         yield self._micro() if on_micro else self._reference_kernels()
         if target.accelerator:
             yield self._vela(target.accelerator)
-        if target.name == "edgetpu":
-            detail = "planned from its published rules, and not verified on the Edge TPU compiler"
-            yield RuntimeResult(RuntimeCheck("edgetpu", False, detail=detail))
+        if target.unverified_compiler:
+            detail = f"planned from its published rules, and not verified on {target.unverified_compiler}"
+            yield RuntimeResult(RuntimeCheck(target.name, False, detail=detail))
 
     def _few_samples(self, work: float) -> list[Sample]:
         per_sample = max(sum(map(multiply_adds, self.written.model.ops())), 1)
         return restarted(self.samples[: int(min(max(work / per_sample, 1), _MOST_SAMPLES))])
 
     def _scored(self, runtime: str, samples: Sequence[Sample], outputs: Outputs) -> RuntimeResult:
-        own = self.evaluator.compare(0, samples, outputs, with_metric=False).sqnr
+        sqnr = self.evaluator.compare(0, samples, outputs, with_metric=False).sqnr
         usual = self.evaluator.score(self.written, [samples]).sqnr
         ports = quantized_ports(self.written.model.graphs[0])[1]
         gap = _steps_apart(outputs, self.evaluator.run(self.written, 0, samples), ports, float_step=1e-6)
-        is_worse = own < min(usual - _WORSE_BY * (1 if len(samples) > 1 else 2), _GOOD_ENOUGH)
+        is_worse = sqnr < min(usual - _WORSE_BY * (1 if len(samples) > 1 else 2), _GOOD_ENOUGH)
         # Where an output is only a step or two high, one step is all of its SQNR.
         differs = is_worse and not gap <= _ROUNDING_STEPS
-        check = RuntimeCheck(runtime, True, own, f"{len(samples)} sample{'s' * (len(samples) > 1)}")
-        if own < UNUSABLE_SQNR and not differs:
+        check = RuntimeCheck(runtime, True, sqnr, plural(len(samples), "sample"))
+        if sqnr < UNUSABLE_SQNR and not differs:
             check.sqnr, check.detail = None, f"{check.detail}, with results like XNNPACK's"
         return RuntimeResult(check, usual if differs else None)
 
@@ -116,8 +118,7 @@ class RuntimeChecks:
         reference = self.evaluator.run(self.written, 0, samples, kernels)
         gap = _steps_apart(outputs, reference, graph.outputs)
         result.check.detail += f", within {gap:.0f} steps of LiteRT's reference kernels"
-        _with_memory(result.check, model, run.arena_bytes or 0, False)
-        return result
+        return result._replace(check=_with_memory(result.check, model, run.arena_bytes or 0, is_estimate=False))
 
     def _vela(self, accelerator: str) -> RuntimeResult:
         if not vela.is_installed():
@@ -134,30 +135,35 @@ class RuntimeChecks:
         where = (
             f"{len(on_cpu)} ops fall back to the CPU: {', '.join(on_cpu[:6])}" if on_cpu else "every op runs on the NPU"
         )
-        dram = f", DRAM {compiled.dram_bytes:,}" * bool(compiled.dram_bytes)
+        dram = f", DRAM {compiled.dram_bytes:,}" if compiled.dram_bytes else ""
         costs = (
             f"SRAM {compiled.sram_bytes:,} bytes{dram}, flash {compiled.flash_bytes:,}, {compiled.cycles:,} NPU cycles"
         )
         check = RuntimeCheck("Vela", True, detail=f"on {accelerator}, {where}; {costs}", cpu_ops=on_cpu)
         check.sram_bytes, check.flash_bytes, check.cycles = compiled.sram_bytes, compiled.flash_bytes, compiled.cycles
-        _with_memory(check, compiled.model, estimated_arena(compiled.model, compiled.planned_bytes), True)
-        return RuntimeResult(check, compiled=compiled.content)
+        arena = estimated_arena(compiled.model, compiled.planned_bytes)
+        return RuntimeResult(_with_memory(check, compiled.model, arena, is_estimate=True), compiled=compiled.content)
 
 
 def estimated_memory(model: Model) -> RuntimeCheck:
-    return _with_memory(
-        RuntimeCheck("tflite-micro", False, detail="not installed"), model, estimated_arena(model), True
-    )
+    check = RuntimeCheck("tflite-micro", False, detail="not installed")
+    return _with_memory(check, model, estimated_arena(model), is_estimate=True)
 
 
 def _with_memory(check: RuntimeCheck, model: Model, arena: int, is_estimate: bool) -> RuntimeCheck:
-    check.arena_bytes, check.arena_is_estimate, check.resolver = arena, is_estimate, resolver_lines(model)
-    check.cmsis_nn_bytes = cmsis_allowance(model)
-    check.detail += f"; arena {arena:,} bytes" + " (an estimate from the tensors' lifetimes)" * is_estimate
-    check.detail += f", and allow {check.cmsis_nn_bytes:,} more for CMSIS-NN's scratch buffers" * bool(
-        check.cmsis_nn_bytes
+    detail, scratch = f"{check.detail}; arena {arena:,} bytes", cmsis_allowance(model)
+    if is_estimate:
+        detail += " (an estimate from the tensors' lifetimes)"
+    if scratch:
+        detail += f", and allow {scratch:,} more for CMSIS-NN's scratch buffers"
+    return replace(
+        check,
+        detail=detail,
+        arena_bytes=arena,
+        arena_is_estimate=is_estimate,
+        resolver=resolver_lines(model),
+        cmsis_nn_bytes=scratch,
     )
-    return check
 
 
 def _steps_apart(first: Outputs, second: Outputs, ports: Sequence[Tensor], float_step: float = 1.0) -> float:

@@ -2,13 +2,15 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
+METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # those that users can ask for by name
+
 
 @dataclass
 class OutputScore:
     name: str
     sqnr: float
-    agreement: float | None  # same top class; for an integer output, the same value
-    max_error: float
+    agreement: float | None = None  # same top class; for an integer output, the same value
+    max_error: float = 0.0
     is_constant: bool = False  # although the float output varies
     _: KW_ONLY
     task: str = ""

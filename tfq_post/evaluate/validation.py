@@ -16,7 +16,7 @@ from tfq_post.evaluate.scores import Delegation
 from tfq_post.graph.model import Tensor
 from tfq_post.graph.names import Port
 from tfq_post.ops.targets import target_for
-from tfq_post.options import Options
+from tfq_post.recipe.recipe import Recipe
 from tfq_post.runtime.workers import in_background
 
 _TRIAL_SAMPLES = 100  # a port that spoils a result shows in these
@@ -24,6 +24,8 @@ _TRIAL_SAMPLES = 100  # a port that spoils a result shows in these
 
 @dataclass(frozen=True)
 class Validation:
+    """All that was measured on the file that ships."""
+
     comparison: Comparison
     ports: list[Saturation | ScaleMismatch]
     runtimes: list[RuntimeResult]
@@ -41,11 +43,11 @@ def validate(
     testable: ModelFile,
     evaluator: Evaluator,
     splits: Sequence[Split],
-    options: Options,
+    recipe: Recipe,
     paddings: Mapping[Tensor, float],
 ) -> Validation:
     """`testable` is as much of `content` as the interpreter has kernels for."""
-    checks, target = RuntimeChecks(evaluator, testable, splits[0].validation), target_for(options)
+    checks, target = RuntimeChecks(evaluator, testable, splits[0].validation), target_for(recipe)
     if problems := violations(content, target):
         raise QuantizationError(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
@@ -58,9 +60,9 @@ def validate(
         return [] if target.static_shapes else delegations(testable, with_xnnpack=not evaluator.is_large)
 
     with in_background(on_the_side, wait=evaluator.is_large) as delegated:
-        comparison = evaluator.score(testable, [split.validation + split.rare for split in splits], with_metric=True)
+        comparison = evaluator.score(testable, [split.for_report for split in splits], with_metric=True)
         for number, (split, entry) in enumerate(zip(splits, testable.model.entries)):
-            if not options.is_integer or split.validation_origin == RANDOM:
+            if not recipe.is_integer or split.validation_origin == RANDOM:
                 continue
             (inputs, outputs), samples = quantized_ports(entry.graph), split.validation
             calibration = split.ordinary if split.validation_origin == GIVEN else []

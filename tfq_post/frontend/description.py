@@ -1,4 +1,4 @@
-"""What the options add to a model's metadata, and what MediaPipe asks of its input."""
+"""What a recipe adds to a model's metadata, and what MediaPipe asks of its input."""
 
 import math
 
@@ -6,16 +6,17 @@ from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.metadata import Normalization, add_metadata, labelled_outputs, stated_normalization
 from tfq_post.graph.model import Model, Tensor
-from tfq_post.options import Options
+from tfq_post.ops.targets import default_port_type, target_for
+from tfq_post.recipe.recipe import Recipe
 
 
-def describe(model: Model, options: Options) -> None:
+def describe(model: Model, recipe: Recipe) -> None:
     graph = model.graphs[0]
-    normalization = Normalization(*options.normalization) if options.normalization else None
-    if options.labels and not labelled_outputs(graph, len(options.labels)):
+    normalization = Normalization(*recipe.normalization) if recipe.normalization else None
+    if recipe.labels and not labelled_outputs(graph, len(recipe.labels)):
         sizes = ", ".join(str(tensor.shape[-1]) for tensor in graph.outputs if tensor.shape)
         raise QuantizationError(
-            f"There are {len(options.labels)} `labels`, but the last axis of the model's outputs has {sizes or 1}. "
+            f"There are {len(recipe.labels)} `labels`, but the last axis of the model's outputs has {sizes or 1}. "
             "Give one for each class, in order."
         )
     if normalization and (len(normalization.mean),) not in ((1,), graph.inputs[0].shape[-1:]):
@@ -23,15 +24,15 @@ def describe(model: Model, options: Options) -> None:
             f"`normalization` has {len(normalization.mean)} values, but the input has shape "
             f"{list(graph.inputs[0].shape)}. Give one, or one for each channel."
         )
-    if options.target == "mediapipe":
+    if target_for(recipe).takes_pixels:
         normalization = normalization or stated_normalization(model)
         normalization = normalization or (Normalization((0.0,), (1.0,)) if graph.inputs[0].dtype == "uint8" else None)
-        _check_for_mediapipe(model, normalization, options)
-    if options.labels or options.normalization or (normalization and not stated_normalization(model)):
-        add_metadata(model, options.labels, normalization)
+        _check_for_mediapipe(model, normalization, recipe)
+    if recipe.labels or recipe.normalization or (normalization and not stated_normalization(model)):
+        add_metadata(model, recipe.labels, normalization)
 
 
-def _check_for_mediapipe(model: Model, normalization: Normalization | None, options: Options) -> None:
+def _check_for_mediapipe(model: Model, normalization: Normalization | None, recipe: Recipe) -> None:
     shapes = [list(tensor.shape) for entry in model.entries for tensor in entry.graph.inputs]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][::3] != [1, 3]:
         raise QuantizationError(
@@ -47,18 +48,19 @@ def _check_for_mediapipe(model: Model, normalization: Normalization | None, opti
             "MediaPipe has no `normalization` by channel. Start the model with a Keras Normalization layer that does "
             "it, and give 0 and 1."
         )
-    if options.io_type == "uint8" and not 0 <= normalization.mean[0] <= 255:
+    if default_port_type(recipe) == "uint8" and not 0 <= normalization.mean[0] <= 255:
         raise QuantizationError("A uint8 input needs a `normalization` with a mean from 0 to 255. Use io='float'.")
-    if options.io_type == "uint8" and model.entries[0].input_names[0] in options.ranges:
+    if default_port_type(recipe) == "uint8" and model.entries[0].input_names[0] in recipe.pinned:
         raise QuantizationError(
             "With target='mediapipe', `normalization` sets the input's range. Drop it from `ranges`."
         )
 
 
-def pixel_range(model: Model, options: Options) -> dict[Tensor, Range]:
+def pixel_range(model: Model, recipe: Recipe) -> dict[Tensor, Range]:
     """MediaPipe feeds raw pixels to a uint8 input, so its zero point is the mean, and its scale 1 / std."""
     normalization, image = stated_normalization(model), model.graphs[0].inputs[:1]
-    if options.target != "mediapipe" or options.io_type != "uint8" or not normalization or not image[0].is_float:
+    takes_pixels = target_for(recipe).takes_pixels and default_port_type(recipe) == "uint8"
+    if not takes_pixels or not normalization or not image[0].is_float:
         return {}
     zero, std = math.floor(normalization.mean[0] + 0.5), normalization.std[0]
     return {image[0]: Range(-zero / std, (255 - zero) / std)}

@@ -12,6 +12,7 @@ from tfq_post.data.example import first_inputs
 from tfq_post.errors import QuantizationError
 from tfq_post.frontend.bind import Watcher
 from tfq_post.frontend.compiled import Compiled
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.graph.mapping import load_file
 from tfq_post.graph.model import Model
 from tfq_post.graph.read import read_model
@@ -19,7 +20,6 @@ from tfq_post.graph.schema import LARGEST_FILE
 from tfq_post.graph.write import write_model
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
-from tfq_post.options import Options
 from tfq_post.progress import stage
 from tfq_post.runtime.quiet import captured_native_output
 
@@ -35,7 +35,7 @@ class Source:
     compiled: Compiled | None = None
 
 
-def open_source(model: Any, data: Any, options: Options) -> Source:
+def open_source(model: Any, data: Any, settings: ExportSettings) -> Source:
     """`data` must be replayable: a model that does not declare its inputs takes their shapes from it."""
     if isinstance(model, bytes | bytearray | memoryview):
         return Source(read_model(content := bytes(model)), content, len(content))
@@ -51,7 +51,7 @@ def open_source(model: Any, data: Any, options: Options) -> Source:
     with stage("Exporting the float model"):
         with captured_native_output():
             from tfq_post.frontend.keras.export import export
-        graph, watcher, compiled = export(model, None if data is None else partial(first_inputs, data), options)
+        graph, watcher, compiled = export(model, None if data is None else partial(first_inputs, data), settings)
     written = replace(read_model(content := write_model(graph)), state=graph.state, needs_names=graph.needs_names)
     for op, exported in zip(written.ops(), graph.ops()):
         op.forgets = exported.forgets

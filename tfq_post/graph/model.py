@@ -111,7 +111,7 @@ class Op(Node):
     custom_code: str = ""
     custom_options: bytes = b""
     mutating_inputs: tuple[bool, ...] = ()
-    stays_wide: bool = False  # a small product that stays in 16 bits or float beside 8-bit ones
+    is_auxiliary: bool = False  # a small product that tuning added, which stays in 16 bits or float beside 8-bit ones
     forgets: bool = False  # a fused LSTM that must start each run from zero state
 
     def __repr__(self) -> str:
@@ -253,6 +253,7 @@ class Model:
     had_float16: bool = False  # its weights were stored so, and those that stay float will be again
     state: Mapping[str, str] = field(default_factory=dict)  # as the option, for the ports that the export added
     needs_names: bool = False  # its inputs were declared as a dict, in another order than they have here
+    op_names: Mapping[tuple[str, ...], str] = field(default_factory=dict)  # in their layers, by `Op.layers`
 
     @property
     def entries(self) -> list[Signature]:

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, suggest
@@ -11,6 +12,7 @@ from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.graph.slices import called_graphs, downstream
 
 ONWARD = "..."
+Value = TypeVar("Value")
 
 
 class Port(NamedTuple):
@@ -37,6 +39,34 @@ def ports_of(model: Model) -> list[Port]:
     ]
 
 
+def port_labels(model: Model) -> dict[Port, str]:
+    """Each port's name, after its signature's key if the model has several."""
+    if len(entries := model.entries) == 1:
+        return {port: port.name for port in ports_of(model)}
+    keys = {entry.graph: entry.key for entry in entries}
+    return {port: f"{keys[port.graph]}/{port.name}" for port in ports_of(model)}
+
+
+def output_labels(model: Model) -> list[list[str]]:
+    """The same for the outputs alone, by entry."""
+    outputs = {port: label for port, label in port_labels(model).items() if port.role == "output"}
+    return [[label for port, label in outputs.items() if port.graph == entry.graph] for entry in model.entries]
+
+
+def with_op_names(model: Model) -> Model:
+    """The model with each op numbered within its layer, as in "ADD#2". Ops that rewrites make of it keep that name."""
+    names, counts = dict[tuple[str, ...], str](), Counter[tuple[str, str]]()
+    for op in model.ops():
+        if op.layers not in names:
+            counts[op.layer, op.label] += 1
+            names[op.layers] = f"{op.label}#{counts[op.layer, op.label]}"
+    return replace(model, op_names=names)
+
+
+def op_name(model: Model, op: Op) -> str:
+    return model.op_names.get(op.layers, op.label)
+
+
 def matching(option: str, pattern: str, names: Iterable[str]) -> list[str]:
     known = list(names)
     found = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
@@ -61,29 +91,28 @@ def _contains(name: str, ops: list[Op]) -> bool:
     return any(alias.startswith(f"{name}/") for op in ops for alias in op.layers)
 
 
-def resolve_overrides(model: Model, overrides: Mapping[str, str]) -> dict[Op, str]:
-    """The precision asked for each op. An exact name beats a pattern; otherwise the later entry wins."""
-    named = ops_by_name(model) if overrides else {}
-    asked: dict[Op, str] = {}
-    ports = {port.key for port in ports_of(model)}
-    for pattern, precision in sorted(overrides.items(), key=lambda entry: entry[0] in named):
-        if pattern in ports and pattern not in named:
-            continue
+def resolve_layers(model: Model, values: Mapping[str, Value]) -> dict[Op, Value]:
+    """The value for each op that a key means. An exact name beats a pattern; otherwise the later entry wins."""
+    named = ops_by_name(model) if values else {}
+    resolved: dict[Op, Value] = {}
+    for pattern, value in sorted(values.items(), key=lambda entry: entry[0] in named):
         onward = pattern.endswith(ONWARD) and pattern not in named
         names = matching("overrides", pattern.removesuffix(ONWARD) if onward else pattern, named)
         ops = [op for name in names for op in named[name]]
         ops = downstream(model, ops) if onward else ops
-        asked |= dict.fromkeys(ops + [op for graph in called_graphs(ops) for op in graph.ops], precision)
-    return asked
+        resolved |= dict.fromkeys(ops + [op for graph in called_graphs(ops) for op in graph.ops], value)
+    return resolved
 
 
-def resolve_ports(model: Model, overrides: Mapping[str, str]) -> dict[Port, str]:
-    """The ports whose type `overrides` states, as "input:NAME" or "output:NAME"."""
-    asked = {port: overrides[port.key] for port in ports_of(model) if port.key in overrides and port.tensor.is_float}
-    for port, precision in asked.items():
-        if precision not in ("float", "int16", "int8"):
-            raise QuantizationError(f"overrides: {port.key!r} must be 'float', 'int16' or 'int8', not {precision!r}.")
-    return asked
+def resolve_ports(model: Model, values: Mapping[str, Value]) -> dict[Port, Value]:
+    """The same for the float ports that keys such as "input:NAME" or "output:*" mean."""
+    ports = ports_of(model)
+    keys = [port.key for port in ports]
+    resolved: dict[Port, Value] = {}
+    for pattern, value in sorted(values.items(), key=lambda entry: entry[0] in keys):
+        matched = matching("overrides", pattern, keys)
+        resolved |= {port: value for port in ports if port.key in matched and port.tensor.is_float}
+    return resolved
 
 
 def resolve_pins(model: Model, ranges: Mapping[str, Range]) -> dict[Tensor, Range]:

@@ -1,17 +1,19 @@
 """A model's ops, grouped as the layers that users know."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.ops.table import is_conversion, weighted_slots
 
 
-def ops_by_layer(model: Model) -> dict[str, list[Op]]:
+def ops_by_layer(model: Model, among: Container[Op] | None = None) -> dict[str, list[Op]]:
+    """Conversions belong to no layer. With `among`, only those ops count."""
     layers = defaultdict(list)
     for op in model.ops():
-        if not is_conversion(op) and op.outputs:
+        if not is_conversion(op) and op.outputs and (among is None or op in among):
             layers[op.layer].append(op)
-    return layers
+    return dict(layers)
 
 
 def layer_output(ops: list[Op]) -> Tensor | None:
@@ -23,3 +25,11 @@ def own_layers(model: Model, graph: Graph) -> list[Op]:
     shared = model.shared_constants()
     layers = ((op, weighted_slots(op)) for op in graph.ops)
     return [op for op, slots in layers if slots and op.input(1) not in shared and not op.input(slots.input).is_constant]
+
+
+def weight_sharers(model: Model) -> dict[Op, list[Op]]:
+    """For each layer whose weights others read too, all that do."""
+    readers = defaultdict(list)
+    for op in filter(weighted_slots, model.ops()):
+        readers[id(op.input(1).data)].append(op)
+    return {op: group for group in readers.values() if len(group) > 1 for op in group}

@@ -48,10 +48,10 @@ def is_table_lookup(op: Op) -> bool:
     return op.kind == "GATHER" and op.input(0).is_constant and op.input(0).is_float
 
 
-def is_narrow_when_mixed(op: Op) -> bool:
+def is_int8_when_mixed(op: Op) -> bool:
     """Comparisons were rescaled for their 8-bit kernels."""
     spec = spec_of(op)
-    return bool(spec.weighted and not op.stays_wide) or is_table_lookup(op) or spec.scale == "compares"
+    return bool(spec.weighted and not op.is_auxiliary) or is_table_lookup(op) or spec.scale == "compares"
 
 
 def _amplifies(op: Op) -> bool:
@@ -225,6 +225,7 @@ _WITHOUT_INTEGER_KERNELS = {
 # fmt: on
 
 SPECS: dict[str, OpSpec] = dict.fromkeys(OP_CODES, OpSpec()) | OPS | _WITHOUT_INTEGER_KERNELS
+AFFINE_KINDS = frozenset(kind for kind, spec in SPECS.items() if spec.commutes in (Commutes.SUMS, Commutes.GATES))
 
 
 def spec_of(op: Op) -> OpSpec:
@@ -257,6 +258,11 @@ def output_bounds(op: Op) -> Range:
 
 def moves_values(op: Op) -> bool:
     return spec_of(op).scale == "moves"
+
+
+def is_affine_in_constants(op: Op) -> bool:
+    """Whether it adds a constant or multiplies by one."""
+    return op.kind in AFFINE_KINDS and any(tensor.is_constant for tensor in op.operands)
 
 
 def weighted_slots(op: Op) -> Weighted | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast, get_args
 
 from tfq_post.errors import QuantizationError, suggest
 from tfq_post.graph.model import Model, Op
@@ -9,7 +10,9 @@ from tfq_post.graph.schema import OP_CODES
 from tfq_post.ops import edgetpu, ethos_u, micro
 from tfq_post.ops.table import OPS, layout_of, rank, spec_of, touches_float
 from tfq_post.ops.versions import kernel_version
-from tfq_post.options import ETHOS_U_CONFIGURATIONS, SCHEMES, Options
+from tfq_post.recipe.conflicts import SCHEMES_WITHOUT_4_BITS, asks_for_4_bits
+from tfq_post.recipe.entries import DataType
+from tfq_post.recipe.recipe import Recipe, Scheme, TargetName
 
 _PLAIN_CONV_VERSION = 3  # a transpose conv with a bias
 
@@ -29,13 +32,15 @@ class Target:
     unrolled_steps: int = 16  # recurrent layers up to this length are unrolled, unless the user says otherwise
     is_micro: bool = False  # it runs tflite-micro, on a board whose kernels are fussier than the reference ones
     accelerator: str = ""  # as Vela names it
+    takes_pixels: bool = False  # it feeds one image as raw uint8 pixels, as the file's metadata tells it to
+    unverified_compiler: str = ""  # one that the file must still pass, and that cannot be run here
 
     @property
     def has_loops(self) -> bool:
         return "WHILE" in self.ops
 
     @property
-    def has_wide_step(self) -> bool:
+    def raises_to_int16(self) -> bool:
         """Whether int16 is a step up. LiteRT's kernels for it are far slower than float, so only where that is none."""
         return self.integer_only and "int16" in self.schemes
 
@@ -118,11 +123,11 @@ _INT4 = frozenset((kind, "int8") for kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "F
 
 LITERT = Target(
     "litert",
-    SCHEMES,
+    get_args(Scheme),
     {dtype: _litert(dtype) for dtype in ("int8", "uint8", "int16")},
     _INT4 | {("FULLY_CONNECTED", "int16")},
 )
-MEDIAPIPE = replace(LITERT, name="mediapipe")
+MEDIAPIPE = replace(LITERT, name="mediapipe", takes_pixels=True)
 TFLM = Target(
     "tflm",
     ("int8", "int16"),
@@ -139,7 +144,7 @@ TFLM = Target(
 
 def _ethos_u(name: str, accelerator: str) -> Target:
     """What the NPU cannot run falls back to tflite-micro on the CPU. Vela crashes on 4-bit weights."""
-    kernels = {dtype: own | ethos_u.NPU_KERNELS[dtype] for dtype, own in TFLM.kernels.items()}
+    kernels = {dtype: kinds | ethos_u.NPU_KERNELS[dtype] for dtype, kinds in TFLM.kernels.items()}
     return replace(TFLM, name=name, kernels=kernels, int4_kernels=frozenset(), accelerator=accelerator)
 
 
@@ -154,29 +159,53 @@ EDGE_TPU = Target(
     static_shapes=True,
     broken_rule=edgetpu.broken_rule,
     version_caps=edgetpu.VERSION_CAPS,
+    unverified_compiler="the Edge TPU compiler",
     unrolled_steps=0,
 )
 TARGETS = {target.name: target for target in (LITERT, MEDIAPIPE, TFLM, ETHOS_U, EDGE_TPU)}
-TARGETS |= {name: _ethos_u(name, name) for name in ETHOS_U_CONFIGURATIONS}
+TARGETS |= {
+    name: _ethos_u(name, name) for name in get_args(TargetName) if name.startswith(ETHOS_U.name) and name not in TARGETS
+}
 
 
-def target_for(options: Options) -> Target:
-    """The named target, narrowed by the user's own limits."""
-    target = TARGETS[options.target]
-    if options.scheme not in target.schemes:
-        valid = " or ".join(map(repr, target.schemes))
-        raise QuantizationError(f"target={target.name!r} cannot run scheme={options.scheme!r}. Use {valid}.")
-    if options.wants_four_bits and not target.int4_kernels:
-        raise QuantizationError(f"target={target.name!r} cannot run 4-bit weights. Use weight_bits=8.")
-    if options.io_type not in ("float", *target.kernels):
-        raise QuantizationError(f"target={target.name!r} cannot take io={options.io_type!r}. Use 'int8' or 'float'.")
-    cap = options.max_op_version
+def default_port_type(recipe: Recipe) -> DataType:
+    """The type of the inputs and outputs that have none of their own."""
+    if recipe.io or not recipe.is_integer:
+        return recipe.io or "float"
+    return "uint8" if TARGETS[recipe.target].takes_pixels else cast(DataType, recipe.scheme)
+
+
+def allows_4_bits(recipe: Recipe) -> bool:
+    return recipe.scheme not in SCHEMES_WITHOUT_4_BITS and bool(TARGETS[recipe.target].int4_kernels)
+
+
+def target_for(recipe: Recipe) -> Target:
+    """The recipe's target, narrowed by its own limits."""
+    target = TARGETS[recipe.target]
+    _check_takes(target, recipe)
+    cap = recipe.max_op_version
     caps = dict.fromkeys(OP_CODES, cap) if isinstance(cap, int) else dict(cap or {})
     for kind in caps.keys() - OP_CODES.keys():
         raise QuantizationError(f"max_op_version names no op {kind!r}. {suggest(kind.upper(), OP_CODES)}")
+    caps |= {kind: min(version, caps.get(kind, version)) for kind, version in target.version_caps.items()}
     return replace(
         target,
-        integer_only=target.integer_only or options.integer_only,
-        per_tensor_dense=frozenset({4, 8}) if options.per_tensor_dense else target.per_tensor_dense,
-        version_caps={**caps, **{kind: min(own, caps.get(kind, own)) for kind, own in target.version_caps.items()}},
+        integer_only=target.integer_only or recipe.integer_only,
+        per_tensor_dense=frozenset({4, 8}) if recipe.per_tensor_dense else target.per_tensor_dense,
+        version_caps=caps,
     )
+
+
+def _check_takes(target: Target, recipe: Recipe) -> None:
+    io_type = default_port_type(recipe)
+    if recipe.scheme not in target.schemes:
+        valid = " or ".join(map(repr, target.schemes))
+        raise QuantizationError(f"target={target.name!r} cannot run scheme={recipe.scheme!r}. Use {valid}.")
+    if not target.int4_kernels and asks_for_4_bits(recipe):
+        raise QuantizationError(f"target={target.name!r} cannot run 4-bit weights. Use weight_bits=8.")
+    if target.takes_pixels and io_type not in ("uint8", "float"):
+        raise QuantizationError(
+            f"target={target.name!r} takes uint8 or float ports, not io={io_type!r}. Leave `io` out."
+        )
+    if io_type not in ("float", *target.kernels):
+        raise QuantizationError(f"target={target.name!r} cannot take io={io_type!r}. Use 'int8' or 'float'.")

@@ -1,7 +1,7 @@
 """Running times from a table, so that no choice depends on a clock. The unit is a multiply-add of a float conv."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tfq_post.graph.model import Graph, Model, Op
@@ -15,6 +15,8 @@ _FEWEST_ROWS = 3  # a float layer with fewer waits for its weights to be read
 
 
 class Timing(NamedTuple):
+    """The one model of running time, for planned ops and for written files alike."""
+
     product: Mapping[str, float]  # per multiply-add, by the type of its operands
     element: Mapping[str, float]  # per value that any other op computes
     conversion: float  # per value converted or moved
@@ -29,10 +31,14 @@ class Timing(NamedTuple):
         work = max(work, _FEWEST_ROWS * op.input(1).size) if precision == "float" and layout_of(op) else work
         return work * self.product[precision] * (_DEPTHWISE if layout_of(op) == "depthwise" else 1)
 
-    def total(self, model: Model) -> float:
-        """Of a model as it is written. Constants are converted once, when it loads."""
-        computed = ((op, runs) for op, runs in _runs(model) if not all(t.is_constant for t in op.operands))
-        return sum(runs * (self.of(op, _precision(op)) + PER_OP) for op, runs in computed)
+    def of_ops(self, kernels: Iterable[tuple[Op, str]], converted_values: int = 0) -> float:
+        """Of running each op once in its precision, and of conversions that are not among them."""
+        return sum(self.of(op, precision) for op, precision in kernels) + self.conversion * converted_values
+
+    def of_file(self, model: Model) -> float:
+        """Of a model as it is written, with every call of a kernel. Constants are converted once, when it loads."""
+        calls = [op for op, runs in _runs(model) if not all(t.is_constant for t in op.operands) for _ in range(runs)]
+        return self.of_ops((op, _precision(op)) for op in calls) + PER_OP * len(calls)
 
 
 def _runs(model: Model) -> Iterator[tuple[Op, int]]:
@@ -57,7 +63,7 @@ MICRO = Timing({"float": 8, "int8": 1, "uint8": 1, "int16": 2}, {"float": 4, "in
 
 
 def slowdown(original: Model, quantized: Model) -> float:
-    return round(XNNPACK.total(quantized) / max(XNNPACK.total(original), 1), 2)
+    return round(XNNPACK.of_file(quantized) / max(XNNPACK.of_file(original), 1), 2)
 
 
 def int8_share(model: Model) -> float:

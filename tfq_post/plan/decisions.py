@@ -1,14 +1,12 @@
 """Spending an output's levels where its decisions are made."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from tfq_post.affine import Range
 from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.ops.patterns import Patterns, hands_on
 from tfq_post.ops.table import spec_of
-
-Decides = Literal["threshold", "logit threshold", "top logit"]
+from tfq_post.recipe.entries import Decides
 
 # Beyond this span an 8-bit step moves a probability by over 6 points. A narrower range is left whole.
 _WIDEST = 64.0

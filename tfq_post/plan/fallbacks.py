@@ -2,8 +2,8 @@
 
 from tfq_post.affine import params_for_range
 from tfq_post.graph.model import Model, Op, Tensor
-from tfq_post.ops.spec import Commutes, Role
-from tfq_post.ops.table import float_inputs, has_role, moves_values, spec_of, weighted_slots
+from tfq_post.ops.spec import Role
+from tfq_post.ops.table import float_inputs, has_role, is_affine_in_constants, moves_values, spec_of, weighted_slots
 from tfq_post.plan.lstm import lstm_refusal
 from tfq_post.plan.ranges import Ranges
 
@@ -81,13 +81,9 @@ def input_scalers(model: Model, ranges: Ranges) -> dict[Op, str]:
     uses, kept = model.uses(), dict[Op, str]()
     for tensor in ranges.cramped_inputs:
         chain: list[Op] = []
-        while len(uses[tensor]) == 1 and isinstance(op := uses[tensor][0].user, Op) and _is_affine(op):
+        while len(uses[tensor]) == 1 and isinstance(op := uses[tensor][0].user, Op) and is_affine_in_constants(op):
             chain.append(op)
             tensor = op.output
         if any(operand.is_constant and operand.size > 1 for op in chain for operand in op.operands):
             kept |= dict.fromkeys(chain, "it normalizes features that are too unlike to share a scale before it")
     return kept
-
-
-def _is_affine(op: Op) -> bool:
-    return spec_of(op).commutes in (Commutes.SUMS, Commutes.GATES) and any(t.is_constant for t in op.operands)

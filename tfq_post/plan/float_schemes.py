@@ -10,10 +10,10 @@ from tfq_post.ops.spec import Role
 from tfq_post.ops.table import float_inputs, has_role, layout_of, spec_of, weighted_slots
 from tfq_post.ops.targets import Target
 from tfq_post.ops.versions import MIXED_KERNELS, dequantize_version, kernel_version
-from tfq_post.options import Options
 from tfq_post.plan.lstm import lstm_constants, lstm_refusal
 from tfq_post.plan.plan import Choice, StoredConstant, WeightFormat
-from tfq_post.plan.weights import weight_params
+from tfq_post.plan.weights import float_op_bits, weight_params
+from tfq_post.recipe.recipe import Recipe
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 # Below this many values, the scales and the extra op outweigh what an operand saves.
@@ -21,10 +21,10 @@ _WORTH_COMPRESSING = 64
 
 
 def float_op_constants(
-    op: Op, choice: Choice, options: Options, target: Target, known: dict[tuple, StoredConstant]
+    op: Op, choice: Choice, recipe: Recipe, target: Target, known: dict[tuple, StoredConstant]
 ) -> tuple[dict[Use, StoredConstant], str]:
     """One op's compressed constants, and a remark if they are not what the scheme promises."""
-    if op.stays_wide:
+    if op.is_auxiliary:
         return {}, ""
     if choice.weight_bits == 32 or has_role(op, Role.CUSTOM, Role.FAKE_QUANT) or spec_of(op).scale == "carries":
         return {}, ""
@@ -39,13 +39,13 @@ def float_op_constants(
         return {}, ""
     if not slots and weights.size < _WORTH_COMPRESSING:
         return {}, ""
-    form, remark = _format(op, slot, choice, options, target)
+    form, remark = _format(op, slot, choice, recipe, target)
     if form.delivery == "expanded" and target.version_caps:
         fitting = (form, replace(form, dtype="int8"), replace(form, dtype="int8", axis=None))
         allowed = [
-            own
-            for own in fitting
-            if not target.over_cap("DEQUANTIZE", dequantize_version(own.dtype, own.axis is not None))
+            each
+            for each in fitting
+            if not target.over_cap("DEQUANTIZE", dequantize_version(each.dtype, each.axis is not None))
         ]
         if not allowed:
             return {}, "max_op_version rules out every DEQUANTIZE, so they stay float"
@@ -70,25 +70,18 @@ def _halved(op: Op) -> tuple[dict[Use, StoredConstant], str]:
     return constants, remark
 
 
-def float_op_bits(op: Op, choice: Choice, options: Options) -> int:
-    """Depthwise weights, and in a scheme of blocks all but Dense, get 4 bits only where an override names them."""
-    blocked = options.scheme in ("subchannel", "blockwise")
-    stays_wide = layout_of(op) == "depthwise" or (blocked and layout_of(op) != "dense")
-    return 8 if stays_wide and choice.weight_bits == 4 and choice.origin != "override" else choice.weight_bits
-
-
-def _format(op: Op, slot: int, choice: Choice, options: Options, target: Target) -> tuple[WeightFormat, str]:
+def _format(op: Op, slot: int, choice: Choice, recipe: Recipe, target: Target) -> tuple[WeightFormat, str]:
     shape, dense = op.input(slot).shape, layout_of(op) == "dense"
-    scheme = choice.scheme or options.scheme
-    dtype = f"int{float_op_bits(op, choice, options)}"
+    scheme = choice.kernel or recipe.scheme
+    dtype = f"int{float_op_bits(op, choice, recipe)}"
     remark = ""
     if dense and scheme == "subchannel":
-        return WeightFormat(dtype, block=min(options.block_size, shape[1]), delivery="subchannel"), ""
+        return WeightFormat(dtype, block=min(recipe.block_size, shape[1]), delivery="subchannel"), ""
     if dense and scheme == "blockwise" and dtype == "int4":
-        if shape[1] % options.block_size == 0:
-            return WeightFormat(dtype, block=options.block_size), ""
+        if shape[1] % recipe.block_size == 0:
+            return WeightFormat(dtype, block=recipe.block_size), ""
         dtype = "int8"
-        remark = f"block_size={options.block_size} does not divide its {shape[1]} inputs, so it is per-channel int8"
+        remark = f"block_size={recipe.block_size} does not divide its {shape[1]} inputs, so it is per-channel int8"
     slots = spec_of(op).weighted
     axis = slots.axis if slots else len(shape) - 1 - op.option("adjY") if spec_of(op).multiplies_matrices else 0
     per_tensor = shape[axis] == 1 or (dense and int(dtype[3]) in target.per_tensor_dense)
@@ -96,5 +89,5 @@ def _format(op: Op, slot: int, choice: Choice, options: Options, target: Target)
     hybrid = slots and (op.kind, "float32", dtype) in MIXED_KERNELS and (dense or not per_tensor)
     hybrid = hybrid and not target.over_cap(op.kind, kernel_version(op, "float32", dtype, not per_tensor))
     # XNNPACK lacks the hybrid depthwise kernel, which takes six times as long as the float one.
-    direct = hybrid and scheme in ("dynamic", "blockwise") and not (choice.scheme and layout_of(op) == "depthwise")
+    direct = hybrid and scheme in ("dynamic", "blockwise") and not (choice.kernel and layout_of(op) == "depthwise")
     return WeightFormat(dtype, None if per_tensor else axis, delivery="direct" if direct else "expanded"), remark

@@ -1,6 +1,5 @@
 """What a plan holds."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,6 +9,7 @@ from tfq_post.affine import Params, Range
 from tfq_post.graph.model import Op, Tensor, Use
 from tfq_post.graph.names import Port
 from tfq_post.ops.targets import LITERT, Target
+from tfq_post.recipe.entries import DataType
 
 
 class Choice(NamedTuple):
@@ -18,12 +18,19 @@ class Choice(NamedTuple):
     activations: str  # "float" or an integer type
     weight_bits: int  # 32 leaves weights alone; 16 is float16
     reason: str = ""  # for people only
-    origin: Literal["planner", "override", "weight override", "neighbours", "small layer"] = "planner"
-    scheme: str = ""  # "dynamic" or "weight_only", for a float op that follows that scheme and not the model's
+    origin: Literal["planner", "fixed", "weight bits", "neighbours", "small layer"] = "planner"
+    kernel: Literal["dynamic", "weight_only"] | None = None  # for a float op that follows this scheme, not the model's
+
+    @property
+    def types(self) -> tuple[str, int]:
+        return self.activations, self.weight_bits
 
     @property
     def is_integer(self) -> bool:
         return self.activations != "float"
+
+
+FLOAT_CHOICE = Choice("float", 32)
 
 
 @dataclass(frozen=True)
@@ -68,5 +75,5 @@ class Plan:
     wanted: dict[Use, Params | None] = field(default_factory=dict)  # and as each user reads them
     constants: dict[Use, StoredConstant] = field(default_factory=dict)
     clashes: list[Clash] = field(default_factory=list)
-    own_type_ports: Collection[Port] = ()  # which keep the type that the graph holds them in, whatever `io` is
+    port_types: dict[Port, DataType] = field(default_factory=dict)  # as the file has them
     target: Target = LITERT

@@ -1,7 +1,6 @@
 """From a float model and its ranges to a complete plan."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,38 +8,34 @@ from tfq_post.affine import Params, Range, params_for_range, symmetric_params, w
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Model, Op, Use
-from tfq_post.graph.names import is_state, ports_of
-from tfq_post.ops.layers import ops_by_layer
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import float_inputs, has_role, spec_of, weighted_slots
-from tfq_post.ops.targets import Target
-from tfq_post.options import Options
+from tfq_post.ops.targets import target_for
 from tfq_post.plan.float_schemes import float_op_constants
 from tfq_post.plan.groups import Group
 from tfq_post.plan.lstm import lstm_constants
 from tfq_post.plan.plan import Choice, Plan, StoredConstant, WeightFormat
+from tfq_post.plan.ports import port_types
 from tfq_post.plan.precision import check_integer_only, choose_precision
 from tfq_post.plan.ranges import Ranges
 from tfq_post.plan.ties import Ties, operand_of
 from tfq_post.plan.weights import bias_of, integer_format, layer_constants, weight_params
+from tfq_post.recipe.recipe import Recipe
 
 # XNNPACK refuses a whole model for one rescale factor of 256. Half of that leaves tuning some room.
 LARGEST_RESCALE = 128.0
 
 
-@dataclass(frozen=True)
 class Planner:
-    options: Options
-    target: Target
-    wide_layers: frozenset[str] = frozenset()  # these keep 8-bit weights among 4-bit ones, unless overrides name them
+    """Turns a recipe into a plan: the types, scales and stored constants of every op."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.target = recipe, target_for(recipe)
 
     def choose(self, model: Model, ranges: Ranges) -> dict[Op, Choice]:
-        choices = choose_precision(model, ranges, self.options, self.target)
+        """The first part of a plan, which is quick: the types that each op runs in."""
+        choices = choose_precision(model, ranges, self.recipe, self.target)
         check_integer_only(choices, self.target)
-        for name, ops in ops_by_layer(model).items() if self.wide_layers else ():
-            for op in filter(choices.__contains__, ops) if name in self.wide_layers else ():
-                if choices[op].weight_bits == 4 and choices[op].origin == "planner":
-                    choices[op] = choices[op]._replace(weight_bits=8, origin="small layer")
         return choices
 
     def plan(self, model: Model, ranges: Ranges, choices: Mapping[Op, Choice] | None = None) -> Plan:
@@ -50,14 +45,18 @@ class Planner:
         for op in [op for op in model.ops() if op in plan.choices and not plan.choices[op].is_integer]:
             choice = plan.choices[op]
             stored = choice._replace(weight_bits=16) if model.had_float16 and choice.weight_bits == 32 else choice
-            constants, remark = float_op_constants(op, stored, self.options, self.target, known)
+            constants, remark = float_op_constants(op, stored, self.recipe, self.target, known)
             plan.constants |= constants
             plan.choices[op] = (
                 choice._replace(reason=remark, origin="planner") if remark and stored is choice else choice
             )
-        if not self.options.is_integer:
-            return plan
-        ties = Ties(model, plan.choices, ranges, self.options)
+        if self.recipe.is_integer:
+            self._plan_integer_ops(model, ranges, plan)
+        plan.port_types = port_types(model, plan, self.recipe)
+        return plan
+
+    def _plan_integer_ops(self, model: Model, ranges: Ranges, plan: Plan) -> None:
+        ties = Ties(model, plan.choices, ranges, self.recipe, self.target)
         _check_ranges(ties)
         weights: dict[tuple[int, WeightFormat], Params] = {}
         integer_ops = [op for op in model.ops() if op in plan.choices and plan.choices[op].is_integer]
@@ -76,18 +75,14 @@ class Planner:
             elif group:
                 plan.constants[use] = StoredConstant(group.params(), tensor.values)
         plan.clashes = ties.clashes
-        if self.options.io is None:
-            wide = [port for port, dtype in ties.port_types.items() if dtype == "int16"]
-            plan.own_type_ports = wide + [port for port in ports_of(model) if is_state(port, model, ties.feedback)]
-        return plan
 
     def _constants(self, op: Op, choice: Choice, ties: Ties, known: dict) -> dict[Use, StoredConstant]:
         """The constants of an op that need not share parameters with anything."""
         constants = {}
         slots = weighted_slots(op)
-        own = (slots.weights, slots.bias) if slots else range(1, 24) if has_role(op, Role.LSTM) else ()
+        weight_slots = (slots.weights, slots.bias) if slots else range(1, 24) if has_role(op, Role.LSTM) else ()
         for slot, tensor in float_inputs(op):
-            if tensor.is_constant and slot not in own and Use(op, slot) not in ties.wanted:
+            if tensor.is_constant and slot not in weight_slots and Use(op, slot) not in ties.wanted:
                 if not np.isfinite(tensor.values).all():
                     raise QuantizationError(f"A constant of layer {op.layer!r} ({op.label}) contains NaN or inf.")
                 symmetric = spec_of(op).symmetric_constants and choice.activations == "int8"

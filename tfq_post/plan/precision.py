@@ -1,115 +1,157 @@
 """Which type each op runs in, with the reason for every exception."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
 from scipy.cluster.hierarchy import DisjointSet
 
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, suggest
 from tfq_post.graph.model import Model, Op
-from tfq_post.graph.names import resolve_overrides
 from tfq_post.ops.spec import Role
-from tfq_post.ops.table import float_inputs, has_role, is_narrow_when_mixed, moves_values, spec_of, touches_float
-from tfq_post.ops.targets import Target
-from tfq_post.options import WEIGHT_PRECISIONS, Options
+from tfq_post.ops.table import float_inputs, has_role, is_int8_when_mixed, moves_values, spec_of, touches_float
+from tfq_post.ops.targets import Target, default_port_type
+from tfq_post.plan.assignment import asked_precisions
 from tfq_post.plan.fallbacks import clashing_outputs, fallback_reason, index_carriers, input_scalers
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
+from tfq_post.plan.recording import departed_layers
 from tfq_post.plan.sensitive import sensitive_ops
+from tfq_post.plan.weights import stored_bits
+from tfq_post.recipe.entries import Precision
+from tfq_post.recipe.recipe import Recipe
 
-_OVERRIDDEN = "set by overrides"
-_FLOAT_ACTIVATIONS = ("float", "weight_only", "dynamic")
+_REASONS = {
+    "planner": "set by the recipe",
+    "small_layers": "set by the recipe",
+    "overrides": "set by overrides",
+    "repair": "raised to repair the accuracy",
+    "budget": "raised to meet the budget",
+}
 
 
-def choose_precision(model: Model, ranges: Ranges, options: Options, target: Target) -> dict[Op, Choice]:
-    _check_custom_ops(model, options)
-    asked = resolve_overrides(model, options.overrides)
-    widths = {op: WEIGHT_PRECISIONS[asked.pop(op)] for op in list(asked) if asked[op] in WEIGHT_PRECISIONS}
-    between = {op for op, precision in asked.items() if precision == "mixed" and not is_narrow_when_mixed(op)}
-    narrow = "int4" if options.bits == 4 else "int8"
-    asked = {op: "int16" if op in between else narrow if own == "mixed" else own for op, own in asked.items()}
-    choices = _choose(model, asked, ranges, options, target, between)
-    for op in widths.keys() & choices.keys():
-        if (choice := choices[op]).weight_bits in (4, 8):
-            choice = choice if choice.reason else choice._replace(reason=_OVERRIDDEN, origin="weight override")
-            choices[op] = choice._replace(weight_bits=widths[op])
+def choose_precision(model: Model, ranges: Ranges, recipe: Recipe, target: Target) -> dict[Op, Choice]:
+    """A choice for each op that touches a float."""
+    _check_custom_ops(model, recipe)
+    chooser, asked = _Chooser(model, ranges, recipe, target), asked_precisions(model, recipe.layers)
+    choices = chooser.choose(asked)
+    if departed := departed_layers(model, choices, recipe, target):
+        asked |= {op: replace(asked[op], fixed=True) for op in asked if op.layer in departed}
+        choices = chooser.choose(asked)
     return choices
 
 
-def _choose(
-    model: Model, asked: dict[Op, str], ranges: Ranges, options: Options, target: Target, between: set[Op]
-) -> dict[Op, Choice]:
-    """The ops `between` products were not named one by one, so those that only move values follow their neighbours."""
-    ops = [op for op in model.ops() if touches_float(op)]
-    if not options.is_integer:
-        return {op: _float_choice(asked.get(op), options) for op in ops}
-    unmeasured = {} if options.default_range or options.ranges else model.unrunnable
-    kept_float = {**unmeasured, **index_carriers(model)}
-    if options.io_type == "float" and not target.integer_only:
-        kept_float |= clashing_outputs(model, ranges) | input_scalers(model, ranges)
-    wider = sensitive_ops(model, ranges, target) if options.scheme == "int8" else {}
-    # Bytes that the model casts to float are quantized already, with a scale of 1.
-    pixels = {t for entry in model.entries for t in entry.graph.inputs if t.dtype in ("uint8", "int8")}
-    choices = {}
-    for op in ops:
+class _Chooser:
+    """Weighs what the recipe asks against what the target has kernels for, and what the data would ruin."""
+
+    def __init__(self, model: Model, ranges: Ranges, recipe: Recipe, target: Target) -> None:
+        self.model, self.ranges, self.recipe, self.target = model, ranges, recipe, target
+        self.kept_float = _kept_float(model, ranges, recipe, target) if recipe.is_integer else {}
+        self.sensitive = sensitive_ops(model, ranges, target) if recipe.scheme == "int8" else {}
+        # Bytes that the model casts to float are quantized already, with a scale of 1.
+        self.pixels = {t for entry in model.entries for t in entry.graph.inputs if t.dtype in ("uint8", "int8")}
+
+    def choose(self, asked: Mapping[Op, Precision]) -> dict[Op, Choice]:
+        fixed = {op: _for_op(op, each) for op, each in asked.items() if each.fixed and each.activations}
+        ops = filter(touches_float, self.model.ops())
+        if self.recipe.is_integer:
+            choices = {op: self._in_integer_scheme(op, fixed.get(op)) for op in ops}
+            # The ops between products were not asked for one by one, so they may still follow their neighbours.
+            between = {op for op in fixed if asked[op].products and not is_int8_when_mixed(op)}
+            _follow_neighbours(self.model, choices, {*fixed, *self.kept_float, *self.sensitive} - between, self.target)
+        else:
+            choices = {op: self._float(op, fixed.get(op)) for op in ops}
+        for op in (asked.keys() - fixed.keys()) & choices.keys():
+            choices[op] = self._with_weight_bits(op, choices[op], asked[op].weight_bits)
+        return choices
+
+    def _in_integer_scheme(self, op: Op, fixed: Precision | None) -> Choice:
+        scheme, asked = self.recipe.scheme, fixed and fixed.activations
+        # 4-bit weights say nothing of the layer's ops that have no weights.
+        is_open = fixed is None or (fixed.weight_bits == 4 and asked == scheme)
         if has_role(op, Role.FAKE_QUANT):
             # int16 is symmetric, so only an 8-bit type saturates where an 8-bit grid ends.
-            narrow = options.scheme == "int16" and learned_grid(op).steps < 256
-            choices[op] = Choice("int8" if narrow else options.scheme, 8)
-        elif has_role(op, Role.CUSTOM):
-            declared = op.custom_code in options.custom_ops and asked.get(op) not in _FLOAT_ACTIVATIONS
-            undeclared = Choice("float", 32, "a custom op that custom_ops does not declare quantized")
-            choices[op] = Choice(options.scheme, 8) if declared else undeclared
-        elif has_role(op, Role.CAST) and op.input(0) in pixels and asked.get(op) in (None, "int8", "int4"):
-            choices[op] = Choice("uint8" if options.scheme == "uint8" else "int8", 8)
-        elif target.integer_only and _casts_small_integers(op, ranges) and not target.over_cap("QUANTIZE", 2):
-            choices[op] = Choice("int16" if asked.get(op) == "int16" else options.scheme, 8)
-        elif op in kept_float:
-            choices[op] = Choice("float", 32, kept_float[op])
-        elif op in wider and asked.get(op) in (None, "int4") and not fallback_reason(op, "int16", ranges):
-            choices[op] = Choice("int16", 8, wider[op])
-        else:
-            choices[op] = _integer_choice(op, asked.get(op), ranges, options, target)
-    _follow_neighbours(model, choices, {*asked, *kept_float, *wider} - between, target)
-    return choices
+            return Choice("int8" if scheme == "int16" and learned_grid(op).steps < 256 else scheme, 8)
+        if has_role(op, Role.CUSTOM):
+            if op.custom_code in self.recipe.custom_ops and asked != "float":
+                return Choice(scheme, 8)
+            return Choice("float", 32, "a custom op that custom_ops does not declare quantized")
+        if has_role(op, Role.CAST) and op.input(0) in self.pixels and (is_open or asked in ("int8", "uint8")):
+            return Choice("uint8" if scheme == "uint8" else "int8", 8)
+        if self.target.integer_only and _casts_small_integers(op, self.ranges, self.target):
+            return Choice("int16" if asked == "int16" else scheme, 8)
+        if op in self.kept_float:
+            return Choice("float", 32, self.kept_float[op])
+        if op in self.sensitive and is_open and not fallback_reason(op, "int16", self.ranges):
+            return Choice("int16", 8, self.sensitive[op])
+        return self._float(op, fixed) if asked == "float" else self._integer(op, fixed)
+
+    def _float(self, op: Op, fixed: Precision | None) -> Choice:
+        if fixed is None:
+            return Choice("float", 16 if self.recipe.scheme == "float16" else self.recipe.weight_bits)
+        bits = fixed.weight_bits or (8 if fixed.kernel else 32)
+        return Choice("float", bits, self._reason(op, bits), "fixed", fixed.kernel)
+
+    def _integer(self, op: Op, fixed: Precision | None) -> Choice:
+        scheme, integer_only = self.recipe.scheme, self.target.integer_only
+        dtype = (fixed and fixed.activations) or scheme
+        bits = (fixed and fixed.weight_bits) or self.recipe.weight_bits
+        refusal = self._refusal(op, dtype)
+        if refusal is None:
+            return Choice(dtype, bits, self._reason(op, bits), "fixed") if fixed else Choice(dtype, bits)
+        # int8 holds exactly what uint8 does. In place of int16 it loses bits, so float comes first there.
+        int8_stands_in = dtype == "uint8" or (dtype == "int16" and (integer_only or scheme != "int16"))
+        if int8_stands_in and not self._refusal(op, "int8"):
+            return Choice("int8", bits, refusal)
+        if dtype == "int8" and integer_only and not self._refusal(op, "int16"):
+            return Choice("int16", 8, f"in int8 {refusal}")
+        return Choice("float", 32, refusal)
+
+    def _with_weight_bits(self, op: Op, choice: Choice, bits: int | None) -> Choice:
+        """The choice with other integer weights, and nothing else changed."""
+        stored = stored_bits(op, choice, self.recipe, self.target)
+        if bits is None or {bits, stored} != {4, 8}:
+            return choice
+        if self.recipe.layers[op.layer].chosen_by == "small_layers":
+            return choice._replace(weight_bits=bits, origin="small layer")
+        if choice.reason:
+            return choice._replace(weight_bits=bits)
+        return choice._replace(weight_bits=bits, reason=self._reason(op, bits), origin="weight bits")
+
+    def _refusal(self, op: Op, dtype: str) -> str | None:
+        return fallback_reason(op, dtype, self.ranges) or self.target.refusal(op, dtype)
+
+    def _reason(self, op: Op, bits: int) -> str:
+        chosen_by = self.recipe.layers[op.layer].chosen_by
+        return "packed to meet the budget" if chosen_by == "budget" and bits == 4 else _REASONS[chosen_by]
 
 
-def _casts_small_integers(op: Op, ranges: Ranges) -> bool:
+def _for_op(op: Op, precision: Precision) -> Precision:
+    """Where a layer's products have a type of their own, the one of its two types that this op takes."""
+    if not precision.products:
+        return precision
+    if is_int8_when_mixed(op):
+        return Precision(precision.products, precision.weight_bits, fixed=True)
+    return Precision(precision.activations, 8, fixed=True)
+
+
+def _kept_float(model: Model, ranges: Ranges, recipe: Recipe, target: Target) -> dict[Op, str]:
+    """The ops that stay float whatever the recipe asks, each with the reason."""
+    unmeasured = {} if ranges.defaults or recipe.pinned else model.unrunnable
+    kept = {**unmeasured, **index_carriers(model)}
+    if default_port_type(recipe) == "float" and not target.integer_only:
+        kept |= clashing_outputs(model, ranges) | input_scalers(model, ranges)
+    return kept
+
+
+def _casts_small_integers(op: Op, ranges: Ranges, target: Target) -> bool:
     """Such as a mask. They pass through int16, which would wrap around, hence the headroom."""
-    if not has_role(op, Role.CAST) or op.input(0).dtype not in ("int32", "int64"):
+    if not has_role(op, Role.CAST) or op.input(0).dtype not in ("int32", "int64") or target.over_cap("QUANTIZE", 2):
         return False
     return (ranges.known(op.output) or Range(0, 0)).peak < 2**12
 
 
-def _float_choice(asked: str | None, options: Options) -> Choice:
-    if asked in ("weight_only", "dynamic"):
-        return Choice("float", 8, _OVERRIDDEN, "override", asked)
-    if asked:
-        return Choice("float", {"float": 32, "int8": 8, "int4": 4}[asked], _OVERRIDDEN, "override")
-    return Choice("float", 16 if options.scheme == "float16" else options.bits)
-
-
-def _integer_choice(op: Op, asked: str | None, ranges: Ranges, options: Options, target: Target) -> Choice:
-    if asked in _FLOAT_ACTIVATIONS:
-        return _float_choice(asked, options)
-    eight_bit = "uint8" if options.scheme == "uint8" else "int8"
-    dtype = {"int16": "int16", "int8": eight_bit}.get(asked or "", options.scheme)
-    bits = options.bits if asked is None else 4 if asked == "int4" else 8
-    refusal = fallback_reason(op, dtype, ranges) or target.refusal(op, dtype)
-    if refusal is None:
-        return Choice(dtype, bits, _OVERRIDDEN, "override") if asked else Choice(dtype, bits)
-    # int8 holds exactly what uint8 does. In place of int16 it loses bits, so float comes first there.
-    stands_in = dtype == "uint8" or (dtype == "int16" and (target.integer_only or options.scheme != "int16"))
-    if stands_in and not (target.refusal(op, "int8") or fallback_reason(op, "int8", ranges)):
-        return Choice("int8", bits, refusal)
-    if (
-        dtype == "int8"
-        and target.integer_only
-        and not (target.refusal(op, "int16") or fallback_reason(op, "int16", ranges))
-    ):
-        return Choice("int16", 8, f"in int8 {refusal}")
-    return Choice("float", 32, refusal)
-
-
-def _follow_neighbours(model: Model, choices: dict[Op, Choice], settled: set[Op], target: Target) -> None:
+def _follow_neighbours(model: Model, choices: dict[Op, Choice], settled: Collection[Op], target: Target) -> None:
     """An op that only moves values takes the type of its neighbours where they agree, saving two conversions."""
     producers, uses = model.producers(), model.uses()
     for graph in model.graphs:
@@ -130,14 +172,14 @@ def _follow_neighbours(model: Model, choices: dict[Op, Choice], settled: set[Op]
             dtype = types.pop()
             if dtype == "float" or not any(target.refusal(op, dtype) for op in chain):
                 reason = "it only moves values between ops of that type"
-                scheme = max(choices[op].scheme for op in around)
-                bits = 32 if dtype == "float" and not scheme else 8
-                choices |= dict.fromkeys(chain, Choice(dtype, bits, reason, "neighbours", scheme))
+                kernel = max((kernel for op in around if (kernel := choices[op].kernel)), default=None)
+                bits = 32 if dtype == "float" and not kernel else 8
+                choices |= dict.fromkeys(chain, Choice(dtype, bits, reason, "neighbours", kernel))
 
 
-def _check_custom_ops(model: Model, options: Options) -> None:
+def _check_custom_ops(model: Model, recipe: Recipe) -> None:
     present = [op.custom_code for op in model.ops() if has_role(op, Role.CUSTOM)]
-    for name in options.custom_ops:
+    for name in recipe.custom_ops:
         if name not in present:
             near = suggest(name, present) if present else "It has no custom ops."
             raise QuantizationError(f"custom_ops: the model has no op {name!r}. {near}")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfq_post.affine import LIMITS, Grid, Range
+from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.estimators import ESTIMATORS
-from tfq_post.calibrate.statistics import Statistics
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.names import resolve_pins
 from tfq_post.ops.table import spec_of
-from tfq_post.options import Options
-from tfq_post.plan.decisions import Decides
+from tfq_post.recipe.entries import Decides
+from tfq_post.recipe.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,16 @@ def learned_grid(op: Op) -> Grid:
     return Grid.nudged(op.option("min"), op.option("max"), op.option("numBits"), op.option("narrowRange"))
 
 
-def estimate_ranges(model: Model, statistics: Statistics | None, options: Options) -> Ranges:
+def estimate_ranges(model: Model, calibration: Calibration, recipe: Recipe) -> Ranges:
+    statistics = calibration.statistics
     measured: dict[Tensor, Range] = {}
     mean_squares = {}
-    if statistics and options.is_integer:
-        lowest, highest = LIMITS[options.scheme]
-        estimator = ESTIMATORS[options.estimator or "minmax"]
+    if statistics and recipe.is_integer:
+        lowest, highest = LIMITS[recipe.scheme]
+        estimator = ESTIMATORS[recipe.estimator or "minmax"]
         found = ((tensor, statistics.tensors.get(tensor.key)) for tensor in model.tensors() if tensor.is_activation)
         measured = {tensor: estimator(seen, highest - lowest) for tensor, seen in found if seen}
         for tensor in (op.output for op in model.ops() if spec_of(op).fixed and op.output in measured):
             values, counts = statistics.tensors[tensor.key].histogram.points()
             mean_squares[tensor] = float(np.square(values) @ counts / max(counts.sum(), 1))
-    return Ranges(resolve_pins(model, options.ranges), measured, options.default_range or {}, mean_squares)
+    return Ranges(resolve_pins(model, calibration.pinned), measured, calibration.defaults, mean_squares)

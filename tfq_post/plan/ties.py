@@ -7,18 +7,21 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from tfq_post.affine import UNBOUNDED, Params, Range, params_for_range
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
-from tfq_post.graph.names import Port, ports_of, resolve_ports, resolve_state
+from tfq_post.graph.names import Port, ports_of, resolve_state
 from tfq_post.graph.slices import called_graphs
 from tfq_post.ops.loops import body_of, condition_of
 from tfq_post.ops.patterns import Patterns
 from tfq_post.ops.spec import Commutes, Role
 from tfq_post.ops.table import float_inputs, has_role, spec_of
-from tfq_post.options import Options
+from tfq_post.ops.targets import Target, default_port_type
+from tfq_post.plan.assignment import port_entries
 from tfq_post.plan.fallbacks import CLASH_RATIO
 from tfq_post.plan.groups import Group
 from tfq_post.plan.lstm import CELL_STATE, OUTPUT_STATE, cell_params
 from tfq_post.plan.plan import Choice, Clash
 from tfq_post.plan.ranges import Ranges, learned_grid
+from tfq_post.recipe.entries import Input
+from tfq_post.recipe.recipe import Recipe
 
 # Beyond this ratio of spans, a requantize op is worth more than it costs.
 _FAR_APART = 4
@@ -27,8 +30,11 @@ _FAR_APART = 4
 class Ties:
     """Walks a model in running order, giving a group to each activation as written and as read."""
 
-    def __init__(self, model: Model, choices: Mapping[Op, Choice], ranges: Ranges, options: Options) -> None:
-        self.choices, self.ranges, self.options = choices, ranges, options
+    def __init__(
+        self, model: Model, choices: Mapping[Op, Choice], ranges: Ranges, recipe: Recipe, target: Target
+    ) -> None:
+        self.choices, self.ranges, self.recipe, self.target = choices, ranges, recipe, target
+        self.io_type, self.port_entries = default_port_type(recipe), port_entries(model, recipe)
         self.uses, self.producers = model.uses(), model.producers()
         self._group = partial(Group, DisjointSet())
         self.written: dict[Tensor, Group] = {}
@@ -38,7 +44,7 @@ class Ties:
         self._variables: dict[tuple, Group | None] = {}
         self._ports: dict[Use, Group | None] = {}
         self._visited: set[Graph] = set()
-        self.feedback = resolve_state(model, options.state)
+        self.feedback = resolve_state(model, recipe.state)
         self._variable_types = {
             self._variable_name(op): self._type_of(op.input(1), op)
             for op in model.ops()
@@ -46,7 +52,6 @@ class Ties:
         }
         for entry in model.entries:
             self._visit(entry.graph)
-        self.port_types = resolve_ports(model, options.overrides)
         patterns = Patterns(model)
         for port in (port for port in ports_of(model) if port.tensor.is_activation):
             if port.role == "input":
@@ -63,7 +68,7 @@ class Ties:
             for slot in range(len(called.outputs)):
                 self.wanted.setdefault(Use(called, slot), None)
         # Vela may read a variable before it is initialized, so bytes of zero must mean zero.
-        for group in filter(None, self._variables.values()) if options.target.startswith("ethos-u") else ():
+        for group in filter(None, self._variables.values()) if target.accelerator else ():
             peak = group.root.extent.peak if group.root.extent else 0.0
             group.root.cover(Range(-peak * 128 / 127, peak))
 
@@ -99,7 +104,7 @@ class Ties:
         for slot, tensor in float_inputs(op):
             if not tensor.is_constant and not tensor.is_variable:
                 self.wanted[Use(op, slot)] = self._read(tensor, dtype)
-        if self.options.custom_ops.get(op.custom_code) != "float_output":
+        if self.recipe.custom_ops.get(op.custom_code) != "float_output":
             fixed = spec.fixed_output(dtype)
             for tensor in outputs:
                 self._write(
@@ -123,10 +128,10 @@ class Ties:
         condition, body = condition_of(op), body_of(op)
         carried = {}
         for slot, _ in float_inputs(op):
-            own = self._type_of(body.outputs[slot], op)
+            carried_type = self._type_of(body.outputs[slot], op)
             self.wanted[Use(op, slot)] = self.wanted[Use(body, slot)] = None
-            if own != "float":
-                carried[slot] = anchor = self._free(body.inputs[slot], own)
+            if carried_type != "float":
+                carried[slot] = anchor = self._free(body.inputs[slot], carried_type)
                 anchor.cover(self.ranges.measured.get(op.outputs[slot]))
                 anchor.averaged = True
                 self._tie(anchor, [Use(op, slot)])
@@ -166,8 +171,8 @@ class Ties:
     def _variable(self, op: Op, dtype: str) -> None:
         name = self._variable_name(op)
         if name not in self._variables:
-            own = self._variable_types.get(name, dtype)
-            self._variables[name] = None if own == "float" else self._group(own)
+            held_as = self._variable_types.get(name, dtype)
+            self._variables[name] = None if held_as == "float" else self._group(held_as)
         if anchor := self._variables[name]:
             anchor.root.averaged = True
             if has_role(op, Role.READ):
@@ -185,27 +190,35 @@ class Ties:
         return self.choices.get(self.producers.get(tensor, carrier), self.choices[carrier]).activations
 
     def _port_type(self, port: Port, neighbours: Sequence[object]) -> str | None:
-        """The integer type of a port that float ops would otherwise leave float."""
-        floats = [
-            own for op in neighbours if isinstance(op, Op) and (own := self.choices.get(op)) and not own.is_integer
-        ]
-        keeps = floats and all(choice.scheme for choice in floats) and self.options.io_type != "float"
-        asked = self.port_types.get(port, "int8" if keeps else None)
-        if asked is None or asked == "float":
-            return None
-        is_usual = asked == "int8" and (self.options.scheme == "uint8" or port not in self.port_types)
-        return self.options.scheme if is_usual else asked
+        """The integer type that the graph holds a port in, where its neighbours do not settle that."""
+        beside = [self.choices[op] for op in neighbours if isinstance(op, Op) and op in self.choices]
+        floats = [choice for choice in beside if not choice.is_integer]
+        entry = self.port_entries.get(port, Input())
+        if entry.fixed:
+            return self._held_as(entry.type)
+        if floats and all(choice.kernel for choice in floats) and self.io_type != "float":
+            return self.recipe.scheme
+        return self._held_as(entry.type) if floats else None
+
+    def _held_as(self, port_type: str | None) -> str | None:
+        """int8 and uint8 hold the same values, so the graph uses the one that its kernels take."""
+        if port_type in ("int8", "uint8"):
+            return "uint8" if self.recipe.scheme == "uint8" else "int8"
+        return "int16" if port_type == "int16" else None
+
+    def _is_fixed_float(self, port: Port) -> bool:
+        entry = self.port_entries.get(port, Input())
+        return entry.fixed and entry.type == "float"
 
     def _settle_input(self, port: Port) -> None:
         tensor, uses = port.tensor, self.uses[port.tensor]
         groups = [self.wanted.get(use) for use in uses if use.user is not port.graph]
-        takes_pixels = self.options.target == "mediapipe" and self.options.io_type == "uint8"
-        if dtype := "uint8" if takes_pixels else self._port_type(port, [use.user for use in uses]):
-            dtype = "int8" if takes_pixels and self.options.scheme != "uint8" else dtype
+        takes_pixels = self.target.takes_pixels and self.io_type == "uint8"
+        if dtype := self._held_as("uint8") if takes_pixels else self._port_type(port, [use.user for use in uses]):
             self.written[tensor] = self._read(tensor, dtype)
         # With one float reader the input stays float, and each integer reader quantizes it.
-        elif uses and all(groups) and self.port_types.get(port) != "float":
-            types = [group.dtype for group in groups if group] or [self.options.scheme]
+        elif uses and all(groups) and not self._is_fixed_float(port):
+            types = [group.dtype for group in groups if group] or [self.recipe.scheme]
             self.written[tensor] = self._read(tensor, "int16" if "int16" in types else types[0])
 
     def _settle_output(self, port: Port, patterns: Patterns) -> None:
@@ -216,9 +229,7 @@ class Ties:
             is_fixed = len(fixed) == 1 and None not in fixed and tensor not in self.ranges.pinned
             self.wanted[use] = self._group(dtype, fixed.pop()) if is_fixed else self._read(tensor, dtype)
         elif tensor in self.written:
-            self.wanted[use] = (
-                None if self.port_types.get(port) == "float" else self._read(tensor, self.written[tensor].dtype)
-            )
+            self.wanted[use] = None if self._is_fixed_float(port) else self._read(tensor, self.written[tensor].dtype)
 
     def _implied(self, op: Op) -> Range | None:
         """A mean or a clamp cannot leave its input's range, which serves if nothing else gives it one."""
@@ -280,7 +291,7 @@ class Ties:
         extents = [group.root.extent for group in (anchor, *sources.values())]
         total = Range.union(filter(None, extents)) if any(extents) else None
         user = uses[0].user if uses else None
-        mode = self.options.concat if isinstance(user, Op) and spec_of(user).commutes is Commutes.JOINS else "auto"
+        mode = self.recipe.concat if isinstance(user, Op) and spec_of(user).commutes is Commutes.JOINS else "auto"
         tolerance = {"auto": _FAR_APART, "share": float("inf"), "rescale": 1}[mode]
         if isinstance(user, Op) and len(sources) > 1:
             self._note_clash(user, list(sources))
@@ -288,17 +299,17 @@ class Ties:
             if _can_share(anchor.root, source.root, total, tolerance):
                 anchor.root.absorb(source.root)
             else:
-                own = self.ranges.known(tensor)
-                anchor.root.cover(own.clamp(source.root.extent or own) if own else source.root.extent)
+                seen = self.ranges.known(tensor)
+                anchor.root.cover(seen.clamp(source.root.extent or seen) if seen else source.root.extent)
 
     def _note_clash(self, op: Op, tensors: list[Tensor]) -> None:
         known = [(extent, t) for t in tensors if (extent := self.ranges.known(t)) and extent.span]
         known.sort(key=lambda pair: pair[0].span)
-        stays_wide = self.options.io_type in ("int16", "float") or (self.feedback and not self.options.io)
-        if known and spec_of(op).joins and not (self.choices[op].activations == "int16" and stays_wide):
-            (narrow, fine), (wide, coarse) = known[0], known[-1]
-            if wide.span > CLASH_RATIO * narrow.span:
-                self.clashes.append(Clash(op, fine, coarse, narrow, wide))
+        keeps_16_bits = self.io_type in ("int16", "float") or (self.feedback and not self.recipe.io)
+        if known and spec_of(op).joins and not (self.choices[op].activations == "int16" and keeps_16_bits):
+            (fine_range, fine), (coarse_range, coarse) = known[0], known[-1]
+            if coarse_range.span > CLASH_RATIO * fine_range.span:
+                self.clashes.append(Clash(op, fine, coarse, fine_range, coarse_range))
 
 
 def operand_of(use: Use) -> Tensor:

@@ -1,15 +1,19 @@
 """How the weights and bias of a conv or Dense are stored."""
 
+from typing import cast
+
 import numpy as np
 
 from tfq_post.affine import LIMITS, Params, Range, bias_params, channel_peaks, params_for_range, symmetric_steps
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.model import Op, Tensor, Use
-from tfq_post.ops.spec import Weighted
-from tfq_post.ops.table import layout_of
+from tfq_post.ops.spec import Role, Weighted
+from tfq_post.ops.table import has_role, layout_of, spec_of, weighted_slots
 from tfq_post.ops.targets import Target
 from tfq_post.ops.versions import kernel_version
 from tfq_post.plan.plan import Choice, StoredConstant, WeightFormat
+from tfq_post.recipe.entries import WeightBits
+from tfq_post.recipe.recipe import Recipe
 
 _EVEN_CHANNELS = 1.5  # the widest channel over a narrow one: one scale then costs under 2 dB
 
@@ -28,11 +32,29 @@ def integer_format(op: Op, slots: Weighted, choice: Choice, target: Target) -> W
 
 
 def takes_int4(op: Op, choice: Choice, target: Target) -> bool:
-    # Depthwise weights are few and sensitive, and their 4-bit kernel is slow: only an override asks for it.
-    if layout_of(op) == "depthwise" and choice.origin != "override":
+    # Depthwise weights are few and sensitive, and their 4-bit kernel is slow: only a fixed precision asks for it.
+    if layout_of(op) == "depthwise" and choice.origin != "fixed":
         return False
     version = kernel_version(op, choice.activations, "int4")
     return (op.kind, choice.activations) in target.int4_kernels and not target.over_cap(op.kind, version)
+
+
+def float_op_bits(op: Op, choice: Choice, recipe: Recipe) -> int:
+    """Depthwise weights, and in a scheme of blocks all but Dense, get 4 bits only from a fixed precision."""
+    is_blocked = recipe.scheme in ("subchannel", "blockwise")
+    keeps_8_bits = layout_of(op) == "depthwise" or (is_blocked and layout_of(op) != "dense")
+    return 8 if keeps_8_bits and choice.weight_bits == 4 and choice.origin != "fixed" else choice.weight_bits
+
+
+def stored_bits(op: Op, choice: Choice, recipe: Recipe, target: Target) -> WeightBits | None:
+    """The width in which the op's weights are stored. None if it has no weights whose width can be chosen."""
+    if not choice.is_integer:
+        matrix = op.optional_input(spec_of(op).matrix)
+        has_weights = weighted_slots(op) or has_role(op, Role.LSTM) or (matrix and matrix.is_constant)
+        return cast(WeightBits, float_op_bits(op, choice, recipe)) if has_weights else None
+    if weighted_slots(op):
+        return 4 if choice.weight_bits == 4 and takes_int4(op, choice, target) else 8
+    return 8 if has_role(op, Role.LSTM) else None
 
 
 def weight_params(weights: Tensor, form: WeightFormat) -> Params:

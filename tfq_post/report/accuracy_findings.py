@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from tfq_post.errors import plural
 from tfq_post.evaluate.causes import PortTrial
-from tfq_post.evaluate.metric_choice import budgeted
 from tfq_post.evaluate.scores import MetricScore, OutputScore
 from tfq_post.evaluate.tasks import Task
 from tfq_post.evaluate.verdict import UNUSABLE_SQNR
-from tfq_post.ops.targets import target_for
-from tfq_post.options import INTEGER_SCHEMES, Options
+from tfq_post.ops.targets import default_port_type
+from tfq_post.recipe.recipe import INTEGER_SCHEMES
 from tfq_post.report.records import ENOUGH_TO_CLAIM, Finding, Record
+from tfq_post.report.request import Request
 
 _AMPLE_SQNR, _LEAST_RAISE = 28.0, 8.0  # well clear of every limit, since the fix must work at the first try
 _FOR_DECISIONS = 16.0  # dB; about 6 times fewer changes
@@ -23,7 +24,7 @@ _CHANCE_CAUSES = (
 
 
 def accuracy_findings(
-    report: Record, tasks: Sequence[Task], options: Options, cause: str = "", ports: Sequence[PortTrial] = ()
+    report: Record, tasks: Sequence[Task], request: Request, cause: str = "", ports: Sequence[PortTrial] = ()
 ) -> Iterator[Finding]:
     """`tasks` are those of the report's outputs, and `cause` is a sentence on where the error comes from."""
     if report.validated_on == "random":
@@ -31,7 +32,7 @@ def accuracy_findings(
         message = "Accuracy was not measured: with no data, the file was only run on random input."
         yield Finding("not_validated", severity, message, "Give `validation_data`.")
         return
-    fix = _way_to_accuracy(report, tasks, options, ports)
+    fix = _way_to_accuracy(report, tasks, request, ports)
     for output, task in zip(report.outputs, tasks):
         # A decision that the float model never changes needs no more than a constant.
         if output.is_constant and output.task != "state" and (output.problem or output.positives is None):
@@ -45,7 +46,7 @@ def accuracy_findings(
             yield Finding("not_validated", "warning", message, way)
         if output.problem:
             message = f"Accuracy is poor: output {output.name!r} {output.problem}.{cause}"
-            may_clip = task.kind == "binary" and task.is_guess and options.tune
+            may_clip = task.kind == "binary" and task.is_guess and request.is_tuned
             hint = f" If it holds logits, state that with task={{{output.name!r}: 'binary'}}." if may_clip else ""
             yield Finding("poor_accuracy", "warning", message, fix + hint)
     for score in report.metrics:
@@ -58,23 +59,28 @@ def _named(score: MetricScore, report: Record) -> str:
     return f"{score.name} of {score.output!r}" if len(report.outputs) > 1 else score.name
 
 
-def _way_to_accuracy(report: Record, tasks: Sequence[Task], options: Options, ports: Sequence[PortTrial]) -> str:
+def _way_to_accuracy(report: Record, tasks: Sequence[Task], request: Request, ports: Sequence[PortTrial]) -> str:
+    """The change of options that should mend a poor result."""
+    recipe, target = request.recipe, request.target
     needed = max((_needed_sqnr(o, task, report.metrics) for o, task in zip(report.outputs, tasks)), default=0)
-    budget = f"min_sqnr={min(math.ceil(max(needed, (options.min_sqnr or 0) + _LEAST_RAISE)), 120)}"
+    budget = f"min_sqnr={min(math.ceil(max(needed, (request.budget.min_sqnr or 0) + _LEAST_RAISE)), 120)}"
     budget += " with `validation_data`" if report.validated_on == "calibration" else ""
-    target = target_for(options)
-    if options.io != "float" and any(o.sqnr < needed + 3 for _, alone in ports for o in alone.outputs):
+    if recipe.io != "float" and any(o.sqnr < needed + 3 for _, alone in ports for o in alone.outputs):
         budget = f"io='float' and {budget}"
-    if options.max_bytes:
+    if "recipe" in request.chosen:
+        return "Make a new recipe for these weights and data, by leaving `recipe` out."
+    if request.budget.max_bytes:
         step = f"drop `max_bytes` and set {budget}"
     elif not target.integer_only:
         step = f"set {budget}, which raises just the layers at fault"
-    elif "int16" in target.schemes and options.io_type != "int16":
-        step = "use scheme='int16'" + ", io='int16'" * bool(options.io) + ", weight_bits=8" * (options.bits == 4)
+    elif "int16" in target.schemes and default_port_type(recipe) != "int16":
+        step = "use scheme='int16'"
+        step += ", io='int16'" if recipe.io else ""
+        step += ", weight_bits=8" if recipe.weight_bits == 4 else ""
     else:
         step = f"let some layers run in float, with target='litert', integer_only=False and {budget}"
-    chosen = [f"`{name}`" for name in ("ranges", "default_range", "overrides", "estimator") if getattr(options, name)]
-    return f"Check {' and '.join(chosen)}; or {step}." if chosen else f"{step[0].upper()}{step[1:]}."
+    suspects = [f"`{name}`" for name in request.chosen if name != "task"]
+    return f"Check {' and '.join(suspects)}; or {step}." if suspects else f"{step[0].upper()}{step[1:]}."
 
 
 def _needed_sqnr(output: OutputScore, task: Task, metrics: Sequence[MetricScore]) -> float:
@@ -87,8 +93,8 @@ def _needed_sqnr(output: OutputScore, task: Task, metrics: Sequence[MetricScore]
     return max(output.sqnr + max(raises), _FOR_LOGITS if task.is_logits and output.positives else _AMPLE_SQNR)
 
 
-def budget_findings(report: Record, options: Options) -> Iterator[Finding]:
-    limited = budgeted(report.metrics, options.max_drop) if options.max_drop is not None else []
+def budget_findings(report: Record, request: Request) -> Iterator[Finding]:
+    limited = request.budget.limited_metrics(report.metrics)
     void = [score for score, _ in limited if score.at_chance]
     goal = f"The budget ({report.budget.goal}) is not met" if report.budget else ""
     for score in void or [score for score in report.metrics[:1] if score.at_chance]:
@@ -97,37 +103,40 @@ def budget_findings(report: Record, options: Options) -> Iterator[Finding]:
             yield Finding("budget_missed", "warning", f"{goal}: {message}, so no drop could show.", _CHANCE_CAUSES)
         else:
             yield Finding("metric_at_chance", "note", f"On these labels {message}.", _CHANCE_CAUSES)
-    if options.max_drop is not None and not limited:
+    if request.budget.max_drop is not None and not limited:
         message = (
             f"{goal}: no metric suits these labels. The float model is at chance on them, or predicts another thing."
         )
         yield Finding("budget_missed", "warning", message, f"Pass `metric`, or use `min_sqnr`. {_CHANCE_CAUSES}")
     elif report.budget and not report.budget.met and not void:
-        yield from _missed(report, goal, limited, options)
+        yield from _missed(report, goal, limited, request)
     if limited and (count := min(score.samples for score, _ in limited)) < ENOUGH_TO_CLAIM:
         message = (
-            f"Only {count} labelled sample{'s' * (count > 1)} measured the drop, which proves little: a fault in "
+            f"Only {plural(count, 'labelled sample')} measured the drop, which proves little: a fault in "
             f"{1 - 0.05 ** (1 / count):.0%} of the data could hide from so few."
         )
         yield Finding("few_labels", "note", message, "Give several hundred as `validation_data`.")
 
 
 def _missed(
-    report: Record, goal: str, limited: Sequence[tuple[MetricScore, float]], options: Options
+    report: Record, goal: str, limited: Sequence[tuple[MetricScore, float]], request: Request
 ) -> Iterator[Finding]:
     """A missed arena has a finding of its own."""
     worst = min((output.sqnr for output in report.outputs), default=report.sqnr)
     reached = [f"{worst:.1f} dB", f"{report.quantized_bytes:,} bytes"]
     reached += [f"a drop of {score.drop:.4f} in {_named(score, report)}" for score, _ in limited]
-    relaxed = []
-    is_large = report.quantized_bytes > (options.max_bytes or math.inf)
-    if is_large:
+    budget, relaxed = request.budget, []
+    if not budget.fits_size(report.quantized_bytes):
         relaxed.append(f"max_bytes={report.quantized_bytes}")
-    if options.min_sqnr is not None and worst < options.min_sqnr:
+    if budget.min_sqnr is not None and worst < budget.min_sqnr:
         relaxed.append(f"min_sqnr={math.floor(worst) - 3}")
     if drops := [score.drop for score, limit in limited if score.drop > limit]:
-        relaxed.append("`max_drop`" if isinstance(options.max_drop, Mapping) else f"max_drop={2 * max(drops):.2g}")
-    smaller = ", or train a smaller model: every layer that can have 4-bit weights has them" * is_large
-    message = f"{goal}. The best found has {', '.join(reached)}."
-    if relaxed or not options.max_arena:
-        yield Finding("budget_missed", "warning", message, f"Relax it to {' and '.join(relaxed)}{smaller}.")
+        relaxed.append("`max_drop`" if isinstance(budget.max_drop, Mapping) else f"max_drop={2 * max(drops):.2g}")
+    found, otherwise = "The best found", ""
+    if "recipe" in request.chosen:
+        found, otherwise = "The recipe's file", ", or search again by leaving `recipe` out"
+    elif not budget.fits_size(report.quantized_bytes):
+        otherwise = ", or train a smaller model: no choice of weights is more than 2% smaller"
+    if relaxed or not budget.max_arena:
+        message = f"{goal}. {found} has {', '.join(reached)}."
+        yield Finding("budget_missed", "warning", message, f"Relax it to {' and '.join(relaxed)}{otherwise}.")

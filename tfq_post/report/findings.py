@@ -11,9 +11,8 @@ from tfq_post.evaluate.runtimes import RuntimeResult
 from tfq_post.evaluate.tasks import Task
 from tfq_post.evaluate.verdict import is_clipped
 from tfq_post.frontend.layers import Binding
-from tfq_post.options import Options
-from tfq_post.report.records import Finding
-from tfq_post.report.report import Report
+from tfq_post.report.records import Finding, Record
+from tfq_post.report.request import Request
 
 _FEW_SAMPLES = 32  # below this, unseen data often leaves the ranges
 _BADLY_SATURATED = 0.1  # a share of the values; this is no longer a tail
@@ -27,28 +26,29 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.severity != "warning")
 
 
-def cost_findings(report: Report, options: Options) -> Iterator[Finding]:
+def cost_findings(report: Record, request: Request) -> Iterator[Finding]:
     size, given, slowdown = report.quantized_bytes, report.float_bytes, report.expected_slowdown or 0
     if size > max(_SIZE_SLACK * given, given + _FEW_BYTES):
         message = f"The file is larger than its input: {size:,} bytes, against {given:,}."
-        fix = "Ask less of `overrides` or the budget, or use" if options.overrides or options.has_budget else "Use"
+        was_raised = "overrides" in request.chosen or request.budget.limits_accuracy
+        fix = "Ask less of `overrides` or the budget, or use" if was_raised else "Use"
         yield Finding("larger_than_input", "warning", message, f"{fix} scheme='dynamic', or keep the input.")
     if slowdown >= _SEVERAL_TIMES and report.multiply_adds > _LITTLE_WORK:
         message = f"Expect about {slowdown:.0f} times the float model's latency: LiteRT's int16 kernels are slow."
         fix = "For a phone or a desktop use scheme='dynamic'. For a microcontroller or an NPU, name its `target`."
-        yield Finding("slower_than_float", "note" if options.integer_only else "warning", message, fix)
+        yield Finding("slower_than_float", "note" if request.recipe.integer_only else "warning", message, fix)
 
 
-def clipping_findings(report: Report, tasks: Sequence[Task], options: Options) -> Iterator[Finding]:
+def clipping_findings(report: Record, tasks: Sequence[Task], request: Request) -> Iterator[Finding]:
     for output, task in zip(report.outputs, tasks):
-        is_ours = options.is_integer and options.tune and options.task is None and not options.ranges
+        is_ours = request.recipe.is_integer and request.is_tuned and {"task", "ranges"}.isdisjoint(request.chosen)
         if is_ours and is_clipped(task, output) and not output.problem:
             message = f"Output {output.name!r} is taken for logits, and is clipped where that changes no decision."
             fix = f"If you need its values, state task={{{output.name!r}: 'regression'}}."
             yield Finding("clipped_logits", "note", message, fix)
 
 
-def sample_findings(report: Report) -> Iterator[Finding]:
+def sample_findings(report: Record) -> Iterator[Finding]:
     if 0 < report.calibration_samples < _FEW_SAMPLES:
         message = (
             f"Too few samples: only {report.calibration_samples} calibrated the model, so ranges may be too narrow."
@@ -127,7 +127,7 @@ def runtime_findings(results: Iterable[RuntimeResult]) -> Iterator[Finding]:
             yield Finding("needs_xnnpack", "note", message, "For other runtimes use scheme='subchannel'.")
 
 
-def island_findings(report: Report) -> Iterator[Finding]:
+def island_findings(report: Record) -> Iterator[Finding]:
     if report.float_ops and not report.repair:
         yield Finding(
             "float_island",

@@ -6,14 +6,14 @@ import numpy as np
 
 from tfq_post.graph.metadata import describes_an_image, stated_normalization
 from tfq_post.graph.model import Model
-from tfq_post.options import Options
 from tfq_post.report.records import Finding
+from tfq_post.report.request import Request
 
 
-def metadata_findings(model: Model, options: Options) -> Iterator[Finding]:
+def metadata_findings(model: Model, request: Request) -> Iterator[Finding]:
     if describes_an_image(model) and (problem := _misfit(model)):
         # Whoever asks for metadata on another target may have a reader of their own.
-        is_asked = options.normalization and options.target != "mediapipe"
+        is_asked = request.recipe.normalization and not request.target.takes_pixels
         message = f"The file's metadata no longer fits its ports: {problem}."
         fix = "For MediaPipe or the Task Library use target='mediapipe', or io='float'."
         yield Finding("metadata_mismatch", "note" if is_asked else "warning", message, fix)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from tfq_post.errors import plural
 from tfq_post.graph.model import Model
 from tfq_post.ops.memory import arena_size, peak_of
 from tfq_post.ops.micro import variable_count
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
-from tfq_post.ops.targets import target_for
-from tfq_post.options import Options
 from tfq_post.report.records import Finding, Record
+from tfq_post.report.request import Request
 
 _MOST_NAMED = 4  # tensors
 
@@ -21,9 +21,9 @@ def keeps_lstm_state(model: Model) -> bool:
     return any(tensor.is_variable and tensor not in written for op in lstms for tensor in op.operands)
 
 
-def micro_findings(report: Record, model: Model, options: Options) -> Iterator[Finding]:
-    target = target_for(options)
-    yield from _arena_findings(report, model, options.max_arena)
+def micro_findings(report: Record, model: Model, request: Request) -> Iterator[Finding]:
+    target = request.target
+    yield from _arena_findings(report, model, request.budget.max_arena)
     if keeps_lstm_state(model):
         message = (
             "The fused LSTM keeps its state between calls on LiteRT, Ethos-U and tflite-micro's reference kernels, "
@@ -32,7 +32,7 @@ def micro_findings(report: Record, model: Model, options: Options) -> Iterator[F
         fix = "Call Reset() on tflite-micro, or reset_all_variables() on LiteRT, before each Invoke."
         yield Finding("needs_reset", "note", message, fix)
     if count := variable_count(model):
-        message = f"The model keeps its state between calls, in {count} variable{'s' * (count > 1)}."
+        message = f"The model keeps its state between calls, in {plural(count, 'variable')}."
         fix = f"Give the interpreter MicroResourceVariables::Create(allocator, {count}); their ResetAll() starts"
         fix = fix if target.is_micro else "A new interpreter starts"
         yield Finding("keeps_state", "note", message, f"{fix} a new stream.")
@@ -45,11 +45,11 @@ def _arena_findings(report: Record, model: Model, limit: int | None) -> Iterator
     if not limit or not (check := report.memory) or not (size := check.arena_bytes):
         return
     if size > limit:
-        needs = "an estimated " * check.arena_is_estimate + f"{size:,} bytes"
+        needs = f"an estimated {size:,} bytes" if check.arena_is_estimate else f"{size:,} bytes"
         message = f"The budget (max_arena={limit}) is not met: the model needs {needs}."
         if peak := peak_of(model):
             alive = [f"{t.name!r} ({t.dtype}{list(t.shape)}, {arena_size(t):,} bytes)" for t in peak.alive]
-            more = f" and {len(alive) - _MOST_NAMED} smaller" * (len(alive) > _MOST_NAMED)
+            more = f" and {len(alive) - _MOST_NAMED} smaller" if len(alive) > _MOST_NAMED else ""
             message += (
                 f" The peak, {peak.size:,} bytes, is at layer {peak.op.layer!r} ({peak.op.label}), where these are "
                 f"alive: {', '.join(alive[:_MOST_NAMED])}{more}."

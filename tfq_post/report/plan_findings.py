@@ -22,12 +22,12 @@ def plan_findings(model: Model, plan: Plan) -> Iterator[Finding]:
 
 
 def four_bit_findings(report: Record, model: Model, plan: Plan) -> Iterator[Finding]:
-    if wide := [op.layer for op in model.ops() if op in plan.choices and plan.choices[op].origin == "small layer"]:
-        names = list(dict.fromkeys(wide))
+    if in_8_bits := [op.layer for op in model.ops() if op in plan.choices and plan.choices[op].origin == "small layer"]:
+        names = list(dict.fromkeys(in_8_bits))
         message = f"Small layers that keep 8-bit weights, for at most 3% more file: {listed(names, len(names))}."
         yield Finding("wide_layers", "note", message, "For 4 bits in these too, use overrides={'*': 'w4'}.")
-    narrow = [use for use, stored in plan.constants.items() if stored.params and stored.params.dtype == "int4"]
-    if report.validated_on == "random" and any(operand_of(use).learned_step is None for use in narrow):
+    in_4_bits = [use for use, stored in plan.constants.items() if stored.params and stored.params.dtype == "int4"]
+    if report.validated_on == "random" and any(operand_of(use).learned_step is None for use in in_4_bits):
         message = "4-bit weights need data: without any they are rounded blindly, and their accuracy is not known."
         yield Finding("not_validated", "warning", message, "Give `data`, a hundred samples or more.")
 

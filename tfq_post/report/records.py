@@ -1,7 +1,10 @@
 """The parts of a report. Their field names are its JSON format: add fields with defaults, never rename."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from tfq_post.errors import plural
 from tfq_post.evaluate.scores import ChangedSample, Delegation, Latency, MetricScore, OutputScore, RuntimeCheck
 
 ENOUGH_TO_CLAIM = 100  # samples; a fault in 3% of the data can hide from fewer
@@ -46,6 +49,13 @@ class Layer:
     histogram: list[int] = field(default_factory=list)  # equal bins across `observed`
     sqnr_alone: float | None = None  # at the model's outputs, with only this layer quantized
     sqnr_accumulated: float | None = None  # at this layer's output, with all before it quantized
+
+
+class LayerErrors(NamedTuple):
+    """What fills in the layers' last two fields, by layer."""
+
+    alone: Mapping[str, float]
+    accumulated: Mapping[str, float]
 
 
 @dataclass
@@ -131,8 +141,9 @@ class Record:
 
     @property
     def verdict(self) -> str:
-        has_floats = self.repair and not self.repair.is_all_integer
-        return self._assessment + " It was repaired with float ops, so it is not all-integer." * bool(has_floats)
+        if self.repair and not self.repair.is_all_integer:
+            return f"{self._assessment} It was repaired with float ops, so it is not all-integer."
+        return self._assessment
 
     @property
     def _assessment(self) -> str:
@@ -146,7 +157,7 @@ class Record:
         if any(output.positives == 0 for output in self.outputs):
             return f"No validation sample has a positive, so the decisions are unproven: {figures}."
         if self.validation_samples < ENOUGH_TO_CLAIM:
-            count = f"{self.validation_samples} sample{'s' * (self.validation_samples > 1)}"
+            count = plural(self.validation_samples, "sample")
             return f"No fault shows on {count}, too few to rule out rare ones: {figures}."
         return f"The quantized model tracks the float one: {figures}."
 

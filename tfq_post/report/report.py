@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import json
-import types
-import typing
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfq_post.errors import QuantizationError, QuantizationWarning, StrictError, brief, for_stdout, printable
+from tfq_post.errors import QuantizationError, QuantizationWarning, StrictError, for_stdout, printable
 from tfq_post.evaluate.scores import Latency
-from tfq_post.report.records import Layer, Record
+from tfq_post.report.records import Layer, LayerErrors, Record
 from tfq_post.report.terminal import render_text
-from tfq_post.storage import PathLike, read_document, write_atomically
+from tfq_post.storage import PathLike, parse_document, read_document, write_atomically
 
 FORMAT = "tfq_post.report"
 VERSION = 1
@@ -25,56 +22,88 @@ SUFFIXES = (".html", ".htm", ".json", ".txt")
 
 
 class Report(Record):
-    # Measuring every layer takes longer than quantizing, so it waits until someone looks.
-    pending_analysis: Callable[[], tuple[Mapping[str, float], Mapping[str, float]]] | None = None
-    pending_latency: Callable[[], Latency] | None = None
+    """A record that can be printed and saved.
+
+    Measuring every layer takes longer than quantizing, so that and the latency wait until someone looks. They are
+    printed only once they have been asked for: saving needs them too, and must not change how the report prints.
+    """
+
+    def __init__(
+        self,
+        *fields: Any,
+        measure_layers: Callable[[], LayerErrors] | None = None,
+        measure_latency: Callable[[], Latency] | None = None,
+        **named_fields: Any,
+    ) -> None:
+        super().__init__(*fields, **named_fields)
+        self._measure_layers, self._measure_latency = measure_layers, measure_latency
+        self._prints_layers, self._prints_latency = measure_layers is None, measure_latency is None
 
     def sensitivity(self) -> list[Layer]:
         """The layers, with the most damaging first. Measured on the first call."""
-        if self.pending_analysis:
-            (alone, accumulated), self.pending_analysis = self.pending_analysis(), None
-            for layer in self.layers:
-                layer.sqnr_alone, layer.sqnr_accumulated = alone.get(layer.name), accumulated.get(layer.name)
+        self._prints_layers = True
+        self._complete_layers()
         return self.fragile_layers()
 
     def latency(self) -> Latency | None:
         """Milliseconds for one run on this host, beside the float model's. Measured on the first call."""
-        if self.pending_latency:
-            self.measured_latency, self.pending_latency = self.pending_latency(), None
+        self._prints_latency = True
+        self._complete_latency()
         return self.measured_latency
 
+    def _complete_layers(self) -> None:
+        if self._measure_layers:
+            (alone, accumulated), self._measure_layers = self._measure_layers(), None
+            for layer in self.layers:
+                layer.sqnr_alone, layer.sqnr_accumulated = alone.get(layer.name), accumulated.get(layer.name)
+
+    def _complete_latency(self) -> None:
+        if self._measure_latency:
+            self.measured_latency, self._measure_latency = self._measure_latency(), None
+
+    def replaced(self, **changes: Any) -> Report:
+        """A copy with other values in some fields."""
+        twin = object.__new__(Report)
+        vars(twin).update(vars(self), **changes)
+        return twin
+
+    def to_text(self, worded: Callable[[str], str] = str) -> str:
+        """As it prints. `worded` puts options in the caller's own terms."""
+        shown = self.replaced(
+            layers=self.layers if self._prints_layers else [],
+            measured_latency=self.measured_latency if self._prints_latency else None,
+        )
+        return render_text(shown, worded)
+
     def to_dict(self) -> dict[str, Any]:
-        self.latency()
-        ranking = [layer.name for layer in self.sensitivity()]
+        self._complete_latency()
+        self._complete_layers()
+        ranking = [layer.name for layer in self.fragile_layers()]
         head = {"format": FORMAT, "version": VERSION, "verdict": self.verdict, "sensitivity": ranking}
         return {**head, **_stored(self)}
 
     def to_html(self) -> str:
         from tfq_post.report.page import render_page
 
-        self.sensitivity()
-        self.latency()
+        self._complete_latency()
+        self._complete_layers()
         return render_page(self)
 
     def save(self, path: PathLike) -> Path:
         """Write the report in the format that the suffix names: .html, .json or .txt."""
         suffix = check_suffix(path)
-        forms = {".json": lambda: json.dumps(self.to_dict(), indent=1), ".txt": lambda: render_text(self)}
+        forms = {".json": lambda: json.dumps(self.to_dict(), indent=1), ".txt": self.to_text}
         text = forms.get(suffix, self.to_html)()
         return write_atomically(path, f"{text}\n".encode(errors="replace"))
 
     @staticmethod
     def load(path: PathLike) -> Report:
-        document = read_document(path, FORMAT, VERSION)
-        try:
-            return _rebuilt(Report, document, "report")
-        except TypeError as error:
-            raise QuantizationError(
-                f"The report in {str(path)!r} is damaged ({brief(error, 200)}). Save it again."
-            ) from error
+        """Read a report that this or any earlier release saved as JSON."""
+        document = _without_nulls(read_document(path, FORMAT, VERSION))
+        return Report(**vars(parse_document(Record, document, f"The report in {str(path)!r} is damaged")))
 
     def __str__(self) -> str:
-        return for_stdout(render_text(self))
+        return for_stdout(self.to_text())
 
     __repr__ = __str__
 
@@ -84,7 +113,7 @@ class Report(Record):
         return inline_frame(self.to_html())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "pending_analysis": None, "pending_latency": None}
+        return {**vars(self), "_measure_layers": None, "_measure_latency": None}
 
 
 def check_suffix(path: PathLike) -> str:
@@ -105,21 +134,11 @@ def _stored(value: Any) -> Any:
     return {field.name: _stored(getattr(value, field.name)) for field in fields if not (is_old and field.kw_only)}
 
 
-def _rebuilt(kind: Any, value: Any, place: str) -> Any:
-    """A stored value as the annotation `kind` has it. A null stands for a field's default."""
-    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _rebuilt(parts[0], value, place)
-    stored: Any = dict if dataclasses.is_dataclass(kind) else int | float if kind is float else origin
-    if not isinstance(value, stored):
-        raise TypeError(f"{place} holds {json.dumps(value)}")
-    if origin is list:
-        return [_rebuilt(parts[0], item, place) for item in value]
-    if not dataclasses.is_dataclass(origin) or not isinstance(origin, type):
-        return value
-    hints, fields = typing.get_type_hints(kind), inspect.signature(kind).parameters
-    kept = [n for n in fields if n in value and (value[n] is not None or fields[n].default is inspect.Parameter.empty)]
-    return kind(**{name: _rebuilt(hints[name], value[name], f"{place}.{name}") for name in kept})
+def _without_nulls(value: Any) -> Any:
+    """A null stands for a field's default."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def warn_or_raise(report: Report, result: object, strict: bool) -> None:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tfq_post.errors import printable
+from tfq_post.errors import plural, printable
 from tfq_post.report.records import Port, Record, task_figures
 
 _ORIGINS = {
@@ -60,7 +60,7 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
     yield ("validated on", f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}")
     for metric in report.metrics:
         name = f"{metric.name} of {metric.output}" if metric.output and len(report.outputs) > 1 else metric.name
-        where = ", on training samples" * report.is_training_data
+        where = ", on training samples" if report.is_training_data else ""
         yield name, f"{metric.original:.4f} float, {metric.quantized:.4f} quantized{where}"
     for output in report.outputs:
         # A report from a release without tasks has only the agreement.
@@ -75,15 +75,15 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
         figure = "" if check.sqnr is None else f" at {check.sqnr:.1f} dB"
         outcome = f"runs{figure}" if check.verified else "not verified"
         yield check.runtime, "; ".join(filter(None, [outcome, check.detail]))
-    for own in report.delegates:
-        if own.pieces is not None:
-            pieces = f"{own.pieces} piece{'s' * (own.pieces != 1)}"
+    for taken in report.delegates:
+        if taken.pieces is not None:
+            pieces = plural(taken.pieces, "piece")
             yield (
-                own.delegate,
-                f"{pieces}; it leaves out {', '.join(own.ops)}" if own.ops else f"{pieces}, with every op",
+                taken.delegate,
+                f"{pieces}; it leaves out {', '.join(taken.ops)}" if taken.ops else f"{pieces}, with every op",
             )
-        elif own.ops:
-            yield own.delegate, f"too new for it, by its sources: {', '.join(own.ops)}"
+        elif taken.ops:
+            yield taken.delegate, f"too new for it, by its sources: {', '.join(taken.ops)}"
 
 
 def port_rows(ports: Iterable[Port]) -> Iterator[tuple[str, str]]:

@@ -1,1 +1,5 @@
-"""Which precision each layer gets: sensitivity, costs and budgets."""
+"""Choosing a recipe by measurement.
+
+`select` is the flow. A `Goal` says what is wanted: a `Repair`, an `AccuracyBudget` or a `SizeBudget`. A `SearchSpace`
+holds the recipes that can be reached from one form of the graph, and the `Guard` builds each file that may ship.
+"""

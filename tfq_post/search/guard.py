@@ -1,54 +1,107 @@
 """The guard: tuning must prove itself on samples that it has not seen."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tfq_post.affine import sqnr
+from tfq_post.build import build
+from tfq_post.calibrate.calibration import Calibration
+from tfq_post.data.splits import GIVEN, Split
 from tfq_post.errors import listed
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.evaluate.evaluator import Evaluator, ModelFile, Samples
+from tfq_post.evaluate.evaluator import Evaluator, ModelFile
 from tfq_post.evaluate.tasks import DECIDING, Task
 from tfq_post.evaluate.verdict import is_clipped
-from tfq_post.graph.model import Model
+from tfq_post.forms import FloatModel
+from tfq_post.graph.model import Model, Tensor
 from tfq_post.graph.write import write_model
 from tfq_post.ops.patterns import Patterns
 from tfq_post.ops.table import spec_of
+from tfq_post.progress import stage
+from tfq_post.recipe.conflicts import asks_for_4_bits
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.recipe.steps import PLAN_STEPS, STEPS_ON_SAMPLES
+from tfq_post.runtime.workers import in_background
+from tfq_post.search.outcome import Outcome
 from tfq_post.tune.candidate import Candidate
 
 _MOST_DOUBT = 0.5  # of the error: 3 dB
 
 
-def guard(plain: Candidate, before: Comparison, tuned: Candidate, evaluator: Evaluator, samples: Samples) -> Candidate:
-    after, where = evaluator.score(tuned.testable, samples), ""
-    # Elsewhere the task would scale both files' errors alike, and labels that come or go must not tip a tie.
-    by_task = [task.kind in DECIDING or is_clipped(task, output) for task, output in zip(after.tasks, after.outputs)]
-    old, new = (_distortion(each, by_task) for each in (before, after))
-    # Of a few softmax outputs, the one or two near a tie carry all the error. Their logits share it evenly.
-    if new > _MOST_DOUBT * old and (on_logits := _before_softmax(evaluator)):
-        before, after = (on_logits.score(_cut(each.testable.model), samples) for each in (plain, tuned))
-        by_task, where = [True] * len(by_task), ", before the softmax"
-        old, new = (_distortion(each, by_task) for each in (before, after))
-    figures = f"{sqnr(1, new):.1f} dB tuned, {sqnr(1, old):.1f} dB with plain min/max{where}"
-    # A tie within the noise of a few held-out samples goes to tuning.
-    uncertainty = after.task_uncertainty if any(by_task) else after.uncertainty
-    doubt = min(uncertainty, _MOST_DOUBT) if evaluator.options.validation_data is None else 0.0
-    keeps = new * (1 - doubt) < old
-    tie = ", a tie on so few samples" if keeps and new >= old else ""
-    skipped = ""
-    for why in sorted(set(tuned.skipped.values())):
-        names = [op.layer for op, own in tuned.skipped.items() if own == why]
-        skipped += f"; not refitted: {listed(names, len(names))} ({why})"
-    chosen = tuned if keeps else plain
-    chosen.tuning = f"{'kept' if keeps else 'dropped'} ({figures}{tie}){skipped}"
-    return chosen
+@dataclass(frozen=True)
+class Guard:
+    """Builds a recipe with its tuning and without, and keeps the better file."""
+
+    model: FloatModel
+    calibration: Calibration
+    evaluator: Evaluator
+    splits: Sequence[Split]
+
+    def build(self, recipe: Recipe) -> Outcome:
+        if not recipe.tuning.steps:
+            return Outcome(self.untuned(recipe), tuning="")
+        if not self.calibration.caches:
+            done = "little" if asks_for_4_bits(recipe) else "none"
+            candidate = build(self.model, self.calibration, recipe.without_steps(STEPS_ON_SAMPLES))
+            return Outcome(candidate, f"{done}, for want of samples")
+        plain = self.untuned(recipe)
+        # Tuning leaves a core idle much of the time. A copy is scored, so that its file does not stay in memory.
+        scoring = in_background(lambda: self.score(replace(plain)), wait=self.evaluator.is_large)
+        with stage("Tuning"), scoring as plain_score:
+            tuned = build(self.model, self.calibration, recipe)
+            return self._better(plain, plain_score.result(), tuned)
+
+    def untuned(self, recipe: Recipe) -> Candidate:
+        return build(self.model, self.calibration, recipe.without_steps(PLAN_STEPS))
+
+    def score(self, candidate: Candidate) -> Comparison:
+        return self.evaluator.score(candidate.testable, [split.for_guard for split in self.splits])
+
+    def _better(self, plain: Candidate, before: Comparison, tuned: Candidate) -> Outcome:
+        after, where = self.score(tuned), ""
+        # Elsewhere the task would scale both files' errors alike, and labels that come or go must not tip a tie.
+        by_task = [task.kind in DECIDING or is_clipped(task, score) for task, score in zip(after.tasks, after.outputs)]
+        plain_error, tuned_error = _distortion(before, by_task), _distortion(after, by_task)
+        # Of a few softmax outputs, the one or two near a tie carry all the error. Their logits share it evenly.
+        if tuned_error > _MOST_DOUBT * plain_error and (on_logits := _before_softmax(self.evaluator)):
+            samples = [split.for_guard for split in self.splits]
+            before, after = (on_logits.score(_cut(each.testable.model), samples) for each in (plain, tuned))
+            by_task, where = [True for _ in by_task], ", before the softmax"
+            plain_error, tuned_error = _distortion(before, by_task), _distortion(after, by_task)
+        figures = f"{sqnr(1, tuned_error):.1f} dB tuned, {sqnr(1, plain_error):.1f} dB with plain min/max{where}"
+        if tuned_error < plain_error:
+            return Outcome(tuned, f"kept ({figures}){_not_refitted(tuned)}")
+        if tuned_error * (1 - self._doubt(after, by_task)) < plain_error:
+            return Outcome(tuned, f"kept ({figures}, a tie on so few samples){_not_refitted(tuned)}")
+        return Outcome(plain, f"dropped ({figures}){_not_refitted(tuned)}")
+
+    def _doubt(self, comparison: Comparison, by_task: list[bool]) -> float:
+        """The share of the error that is within the noise of a few held-out samples. Such a tie goes to tuning."""
+        if any(split.validation_origin == GIVEN for split in self.splits):
+            return 0.0
+        return min(comparison.task_uncertainty if any(by_task) else comparison.uncertainty, _MOST_DOUBT)
+
+
+def _not_refitted(tuned: Candidate) -> str:
+    text = ""
+    for reason in sorted(set(tuned.skipped.values())):
+        names = [op.layer for op in tuned.skipped if tuned.skipped[op] == reason]
+        text += f"; not refitted: {listed(names, len(names))} ({reason})"
+    return text
 
 
 def _distortion(comparison: Comparison, by_task: list[bool]) -> float:
-    judged = [(output, own) for output, own in zip(comparison.outputs, by_task) if output.task_sqnr is not None]
-    errors = [10 ** (-(output.task_sqnr or 0 if own else output.sqnr) / 10) for output, own in judged]
-    return sum(errors) / len(errors) if errors else comparison.distortion
+    """The mean over the outputs but state, each in its task's terms where `by_task` says so."""
+    figures = [
+        output.task_sqnr if in_task_terms else output.sqnr
+        for output, in_task_terms in zip(comparison.outputs, by_task)
+        if output.task_sqnr is not None
+    ]
+    return sum(10 ** (-figure / 10) for figure in figures) / len(figures) if figures else comparison.distortion
 
 
 def _before_softmax(evaluator: Evaluator) -> Evaluator | None:
+    """An evaluator for files that `_cut` has ended at their logits."""
     model = evaluator.reference.model
     if evaluator.is_large or len(model.entries) > 1 or not (cuts := _logits(model)):
         return None
@@ -57,7 +110,8 @@ def _before_softmax(evaluator: Evaluator) -> Evaluator | None:
     return None if is_state else replace(evaluator, reference=_cut(model), tasks=[tasks])
 
 
-def _logits(model: Model) -> dict:
+def _logits(model: Model) -> dict[int, Tensor]:
+    """The input of each softmax that gives an output, by that output's position."""
     patterns = Patterns(model)
     steps = enumerate(map(patterns.last_steps, model.graphs[0].outputs))
     return {i: ops[0].input(0) for i, ops in steps if len(ops) == 1 and spec_of(ops[0]).normalizes == "row"}

@@ -1,142 +1,178 @@
-"""The precisions that a layer can be raised to, and the order in which to raise layers."""
+"""The precisions that a layer can be raised to, and the order in which to raise layers.
+
+A move puts one group of layers on one level of the ladder. A path is a list of ever larger sets of raised layers,
+each with one more move than the last.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial, reduce
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from tfq_post.graph.model import Op
 from tfq_post.ops.table import multiply_adds, weighted_slots
+from tfq_post.ops.targets import Target
 from tfq_post.ops.timing import PER_OP
 from tfq_post.plan.plan import Choice
-from tfq_post.search.mixes import Mix, Mixes
+from tfq_post.recipe.entries import DYNAMIC, FLOAT, INT16, WEIGHT_ONLY, WEIGHTS_8, Precision
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.search.outcome import Precisions
 from tfq_post.search.sensitivity import Sensitivity
+from tfq_post.search.space import SearchSpace
+
+Moves = dict[str, list[Precision]]  # the levels that each group can go to, by its first layer
 
 _LEAST_COST = 0.05  # for every raised layer, which favours raising few
-_WORTH_A_STEP = 0.8  # the share of a layer's error that a step may leave
+_WORTH_A_MOVE = 0.8  # the share of a layer's error that a move may leave
 _NOT_WORTH_A_TRIAL = 0.1  # of an even share of the error that may remain
 _FEW_PRODUCTS = 1 << 20  # tens of microseconds in float
 _SCALES_BYTES = 64  # what the scales of int8 weights take at least
 _NEGLIGIBLE_SIZE, _NEGLIGIBLE_TIME = 0.005, 0.02  # of the file, and of a run
 
 
+def levels_for(recipe: Recipe, target: Target) -> list[Precision]:
+    """From the cheapest to the most precise."""
+    levels = [WEIGHTS_8] if recipe.weight_bits == 4 else []
+    if target.integer_only:
+        return [*levels, INT16] if target.raises_to_int16 and recipe.scheme != "int16" else levels
+    if recipe.scheme in ("int8", "int16"):
+        return [*levels, DYNAMIC, WEIGHT_ONLY, FLOAT]
+    return [*levels, WEIGHT_ONLY, FLOAT] if recipe.scheme == "dynamic" else [*levels, FLOAT]
+
+
 class Ladder:
-    def __init__(self, mixes: Mixes) -> None:
-        self.mixes, self.costs, options, target = mixes, mixes.costs, mixes.options, mixes.planner.target
-        self.rungs = ["w8"] * (options.bits == 4)
-        if target.integer_only:
-            self.rungs += ["int16"] * (target.has_wide_step and options.scheme != "int16")
-        else:
-            self.rungs += ["dynamic"] * (options.scheme in ("int8", "int16"))
-            self.rungs += ["weight_only"] * (options.scheme in ("int8", "int16", "dynamic")) + ["float"]
-        self.wider = next((rung for rung in self.rungs if rung != "w8"), "")  # the first with other activations
-        # For values of very unlike size, which a dynamic product would round to 8 bits after all.
-        self.unrounded = "weight_only" if self.wider == "dynamic" else self.wider
-        self._choices = {rung: mixes.choices(dict.fromkeys(mixes.free, rung)) for rung in self.rungs}
-        self.groups = _by_shared_weights({name: mixes.layers[name] for name in mixes.free})
+    """The levels of one search space, and its free layers in the groups that must rise together."""
+
+    def __init__(self, space: SearchSpace) -> None:
+        self.space, self.costs = space, space.costs
+        self.levels = levels_for(space.recipe, space.target)
+        # The lowest level with finer activations.
+        self.finer = next((level for level in self.levels if level.activations), None)
+        # The same for values of very unlike size, which a dynamic product would round to 8 bits after all.
+        self.unrounded = WEIGHT_ONLY if self.finer == DYNAMIC else self.finer
+        self.groups = _by_shared_weights({name: space.layers[name] for name in space.free})
+        self._choices = {level: space.choices(dict.fromkeys(space.free, level)) for level in self.levels}
 
     def ops(self, names: Iterable[str]) -> list[Op]:
-        return [op for name in names for op in self.mixes.layers[name]]
+        return [op for name in names for op in self.space.layers[name]]
 
-    def added_bytes(self, names: Iterable[str], rung: str, current: Mapping[Op, Choice]) -> float:
-        distinct = {_weights_of(op) or op: op for op in self.ops(names)}.values()
-        return sum(self.costs.bytes(op, self._choices[rung][op]) - self.costs.bytes(op, current[op]) for op in distinct)
+    def moves(self, raised: Precisions, layer_bytes: float) -> Moves:
+        """For each group, the higher levels that would change how it runs, each in another way.
 
-    def moves(self, base: Mix, most_bytes: float) -> dict[str, list[str]]:
-        """For each group, the rungs that would change how it runs, each in another way.
-
-        Weights that add over `most_bytes` in float stay in 8 bits, and so do their products unless they are few.
+        Weights that add over `layer_bytes` in float stay in 8 bits, and so do their products unless they are few.
         """
-        current, moves = self.mixes.choices(base), dict[str, list[str]]()
+        current, moves = self.space.choices(raised), Moves()
         for first, names in self.groups.items():
-            lowest = min(self.rungs.index(base[name]) + 1 if name in base else 0 for name in names)
-            effects = {tuple(self.mixes.effect(name, current) for name in names)}
-            is_small = "float" in self.rungs and self.added_bytes(names, "float", current) <= most_bytes
+            lowest = min(self.levels.index(raised[name]) + 1 if name in raised else 0 for name in names)
+            is_small = FLOAT in self.levels and self._added_bytes(names, FLOAT, current) <= layer_bytes
             is_quick = is_small or sum(map(multiply_adds, self.ops(names))) <= _FEW_PRODUCTS
-            for rung in self.rungs[lowest:]:
-                effect = tuple(self.mixes.effect(name, self._choices[rung]) for name in names)
-                if effect not in effects and {"float": is_small, "weight_only": is_quick}.get(rung, True):
-                    moves.setdefault(first, []).append(rung)
-                effects.add(effect)
+            seen = {self._how_it_runs(names, current)}
+            for level in self.levels[lowest:]:
+                is_allowed = {FLOAT: is_small, WEIGHT_ONLY: is_quick}.get(level, True)
+                if (how := self._how_it_runs(names, self._choices[level])) not in seen and is_allowed:
+                    moves.setdefault(first, []).append(level)
+                seen.add(how)
         return moves
 
-    def lifted(self, mix: Mix, first: str, rung: str) -> Mix:
-        """The mix with one group on at least this rung."""
-        return mix | {name: max(rung, mix.get(name, rung), key=self.rungs.index) for name in self.groups[first]}
+    def path_by_worth(
+        self, raised: Precisions, moves: Moves, sensitivity: Sensitivity, shortfall: float
+    ) -> list[Precisions]:
+        """The move that removes the most error per cost comes first. `sensitivity` measures the groups in `moves`."""
+        current = self.space.choices(raised)
+        errors = sensitivity.all_alone(sensitivity.candidate.plan.choices)
+        errors_after = self._errors_after(moves, errors, sensitivity, shortfall)
 
-    def _raised(self, names: Sequence[str], rung: str, current: Mapping[Op, Choice]) -> dict[Op, Choice]:
-        return {**current, **{op: self._choices[rung][op] for op in self.ops(names)}}
+        def worth(move: tuple[str, Precision]) -> float:
+            names, level = self.groups[move[0]], move[1]
+            larger = self._added_bytes(names, level, current) / self.costs.start_bytes
+            slower = self._added_time(names, level, current) / self.costs.start_time
+            return (errors[move[0]] - errors_after[move]) / (max(larger + slower, 0.0) + _LEAST_COST)
 
-    def by_worth(
-        self,
-        base: Mix,
-        moves: Mapping[str, Sequence[str]],
-        errors: Mapping[str, float],
-        sensitivity: Sensitivity,
-        shortfall: float,
-    ) -> list[Mix]:
-        """Ever larger mixes: the most error removed per cost comes first. `errors` are the groups' own in `base`."""
-        current, errors, left = self.mixes.choices(base), dict(errors), dict[tuple[str, str], float]()
-        least = _NOT_WORTH_A_TRIAL * sum(errors.values()) / shortfall / max(len(errors), 1)
-        for rung in self.rungs:
-            # Float leaves no error, and so takes no trial.
-            names = [
-                name for name, rungs in moves.items() if rung in rungs and errors[name] > least * (rung != "float")
-            ]
-            if self.mixes.options.is_mixed and rung == "int16":
-                # What is left is the weights' own rounding, alike in every layer, and the trials are slow.
-                left |= {(name, rung): 0.0 for name in names}
-                continue
-            left |= {(name, rung): error for name, error in sensitivity.all_alone(self._choices[rung], names).items()}
+        path = [raised]
+        while useful := [move for move, error in errors_after.items() if error < _WORTH_A_MOVE * errors[move[0]]]:
+            first, level = max(useful, key=worth)
+            errors[first], current = errors_after[first, level], self._with_level(self.groups[first], level, current)
+            path.append(self._lifted(path[-1], [first], level))
+        return path
 
-        def worth(move: tuple[str, str]) -> float:
-            names, ops = self.groups[move[0]], self.ops(self.groups[move[0]])
-            slower = self.costs.time(ops, self._raised(names, move[1], current)) - self.costs.time(ops, current)
-            cost = self.added_bytes(names, move[1], current) / self.costs.total_bytes + slower / self.costs.total_time
-            return (errors[move[0]] - left[move]) / (max(cost, 0.0) + _LEAST_COST)
+    def path_by_level(self, raised: Precisions, moves: Moves) -> list[Precisions]:
+        """Where measuring each group would take too long: all of them, a level at a time."""
+        path = [raised]
+        for level in self.levels:
+            if firsts := [first for first, levels in moves.items() if level in levels]:
+                path.append(self._lifted(path[-1], firsts, level))
+        return path
 
-        steps = [base]
-        while left := {move: error for move, error in left.items() if error < _WORTH_A_STEP * errors[move[0]]}:
-            first, rung = max(left, key=worth)
-            errors[first], current = left[first, rung], self._raised(self.groups[first], rung, current)
-            steps.append(self.lifted(steps[-1], first, rung))
-        return steps
-
-    def by_rung(self, base: Mix, moves: Mapping[str, Sequence[str]]) -> list[Mix]:
-        """Where measuring each group would take too long: all of them, a rung at a time."""
-        steps = [base]
-        for rung in self.rungs:
-            if firsts := [first for first, rungs in moves.items() if rung in rungs]:
-                steps.append(reduce(partial(self.lifted, rung=rung), firsts, steps[-1]))
-        return steps
-
-    def with_free_steps(self, mix: Mix) -> Mix:
+    def with_free_steps(self, raised: Precisions) -> Precisions:
         """Also raise the integer stretches that save as much in conversions as they cost, and the tiniest weights."""
-        if "dynamic" not in self.rungs or not mix:
-            return mix
-        mix, current = dict(mix), self.mixes.choices(mix)
-        size, time = self.costs.totals(current)
-        spare_size, spare_time = max(_NEGLIGIBLE_SIZE * size, _SCALES_BYTES), max(_NEGLIGIBLE_TIME * time, PER_OP)
-        weighted = [names for names in self.groups.values() if self.added_bytes(names, "float", current)]
-        weighted.sort(key=lambda names: self.added_bytes(names, "float", current))
-        for rung, groups in (("dynamic", self._stretches(mix)), ("float", weighted)):
-            for names in (names for names in groups if rung == "dynamic" or mix.keys() >= set(names)):
-                raised, added = self._raised(names, rung, current), self.added_bytes(names, rung, current)
-                slower = self.costs.time(self.ops(names), raised) - self.costs.time(self.ops(names), current)
-                if added <= spare_size and slower <= spare_time:
-                    spare_size, spare_time = spare_size - max(added, 0), spare_time - max(slower, 0)
-                    mix, current = mix | dict.fromkeys(names, rung), raised
-        return mix
+        if DYNAMIC not in self.levels or not raised:
+            return raised
+        current = self.space.choices(raised)
+        spare_bytes = max(_NEGLIGIBLE_SIZE * self.costs.total_bytes(current), _SCALES_BYTES)
+        spare_time = max(_NEGLIGIBLE_TIME * self.costs.total_time(current), PER_OP)
+        weighted = [names for names in self.groups.values() if self._added_bytes(names, FLOAT, current)]
+        weighted.sort(key=lambda names: self._added_bytes(names, FLOAT, current))
+        steps = [(names, DYNAMIC) for names in self._stretches(raised)] + [(names, FLOAT) for names in weighted]
+        for names, level in steps:
+            # Float weights alone would cut an integer stretch in two.
+            if level == FLOAT and not raised.keys() >= set(names):
+                continue
+            larger, slower = self._added_bytes(names, level, current), self._added_time(names, level, current)
+            if larger <= spare_bytes and slower <= spare_time:
+                spare_bytes, spare_time = spare_bytes - max(larger, 0), spare_time - max(slower, 0)
+                raised, current = raised | dict.fromkeys(names, level), self._with_level(names, level, current)
+        return raised
 
-    def _stretches(self, mix: Mix) -> list[list[str]]:
-        """The connected groups of layers that are not raised."""
-        groups = DisjointSet(name for name in self.mixes.free if name not in mix)
-        for name in list(groups):
-            for op in self.mixes.layers[name]:
-                for maker in filter(None, map(self.costs.producers.get, op.operands)):
-                    if maker.layer in groups:
-                        groups.merge(name, maker.layer)
-        return sorted((sorted(group) for group in groups.subsets()), key=lambda group: (len(group), group))
+    def _errors_after(
+        self, moves: Moves, errors: Mapping[str, float], sensitivity: Sensitivity, shortfall: float
+    ) -> dict[tuple[str, Precision], float]:
+        """The error that each group would still add after each move that is worth a trial."""
+        negligible = _NOT_WORTH_A_TRIAL * sum(errors.values()) / shortfall / max(len(errors), 1)
+        after: dict[tuple[str, Precision], float] = {}
+        for level in self.levels:
+            # Float leaves no error, and so takes no trial.
+            least = 0.0 if level == FLOAT else negligible
+            firsts = [first for first, levels in moves.items() if level in levels and errors[first] > least]
+            if self.space.recipe.form.mixed and level == INT16:
+                # What is left is the weights' own rounding, alike in every layer, and the trials are slow.
+                measured = dict.fromkeys(firsts, 0.0)
+            else:
+                measured = sensitivity.all_alone(self._choices[level], firsts)
+            after |= {(first, level): error for first, error in measured.items()}
+        return after
+
+    def _lifted(self, raised: Precisions, firsts: Sequence[str], level: Precision) -> Precisions:
+        """With these groups on at least this level."""
+        names = [name for first in firsts for name in self.groups[first]]
+        return raised | {name: max(level, raised.get(name, level), key=self.levels.index) for name in names}
+
+    def _with_level(self, names: Sequence[str], level: Precision, current: Mapping[Op, Choice]) -> dict[Op, Choice]:
+        return {**current, **{op: self._choices[level][op] for op in self.ops(names)}}
+
+    def _added_bytes(self, names: Sequence[str], level: Precision, current: Mapping[Op, Choice]) -> float:
+        distinct = {_weights_of(op) or op: op for op in self.ops(names)}.values()
+        after = self._choices[level]
+        return sum(self.costs.bytes(op, after[op]) - self.costs.bytes(op, current[op]) for op in distinct)
+
+    def _added_time(self, names: Sequence[str], level: Precision, current: Mapping[Op, Choice]) -> float:
+        ops = self.ops(names)
+        return self.costs.time(ops, self._with_level(names, level, current)) - self.costs.time(ops, current)
+
+    def _how_it_runs(self, names: Sequence[str], choices: Mapping[Op, Choice]) -> tuple:
+        """Equal for two choices that make no difference to these layers."""
+        return tuple(
+            (choices[op].activations, self.costs.bytes(op, choices[op]), self.costs.kernel(op, choices[op]))
+            for op in self.ops(names)
+        )
+
+    def _stretches(self, raised: Precisions) -> list[list[str]]:
+        """The connected sets of free layers that are not raised, the shortest first."""
+        stretches = DisjointSet(name for name in self.space.free if name not in raised)
+        for name in list(stretches):
+            for op in self.space.layers[name]:
+                for producer in filter(None, map(self.costs.producers.get, op.operands)):
+                    if producer.layer in stretches:
+                        stretches.merge(name, producer.layer)
+        return sorted(map(sorted, stretches.subsets()), key=lambda names: (len(names), names))
 
 
 def _weights_of(op: Op) -> int | None:

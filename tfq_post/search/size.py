@@ -1,65 +1,100 @@
-"""Meeting `max_bytes` and `max_arena`."""
+"""The goal that `max_bytes` sets: the most accurate choice of 4-bit and 8-bit weights that fits."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 
+from tfq_post.data.splits import Split
+from tfq_post.evaluate.evaluator import Evaluator
 from tfq_post.ops.table import weighted_slots
-from tfq_post.plan.planner import Planner
-from tfq_post.search.mixes import Mixes, Outcome
+from tfq_post.ops.targets import allows_4_bits
+from tfq_post.progress import log_decision
+from tfq_post.recipe.entries import WEIGHTS_4, WEIGHTS_8, Precision
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.search.goal import Goal
+from tfq_post.search.knapsack import choose_8_bit_layers
+from tfq_post.search.outcome import Outcome, describe_changes
 from tfq_post.search.sensitivity import Sensitivity
-from tfq_post.tune.candidate import Candidate
+from tfq_post.search.space import SearchSpace
+
+NEAR_SMALLEST = 1.02  # where no file fits, the most accurate one within this ratio of the smallest ships
 
 
-def fit_size(mixes: Mixes, sensitivity: Sensitivity, limit: int) -> Outcome:
-    """A knapsack: from all 4-bit, give 8 bits back where a byte removes the most error."""
-    narrow, wide = (mixes.choices(dict.fromkeys(mixes.free, precision)) for precision in ("w4", "w8"))
-    savings = {
-        name: sum(mixes.costs.bytes(op, wide[op]) - mixes.costs.bytes(op, narrow[op]) for op in mixes.layers[name])
-        for name in mixes.free
-        if any(map(weighted_slots, mixes.layers[name]))
-    }
-    names, alone = [name for name, saved in savings.items() if saved > 0], dict[str, float]()
-    # A microcontroller unpacks a layer's 4-bit weights into the arena.
-    if mixes.options.max_arena and mixes.fits_arena(mixes.start):
-        names = [name for name in names if mixes.fits_arena(mixes.spliced({name: "w4"}, mixes.start))]
+class SizeBudget(Goal):
+    title, chosen_by = "Meeting the budget", "budget"
 
-    def built(packed: list[str]) -> Outcome:
-        mix = {name: "w4" if name in packed else "w8" for name in names if name in packed or mixes.options.bits == 4}
-        return Outcome(mixes.built(mix), mixes.overrides(mix), alone)
+    def __init__(self, max_bytes: int, evaluator: Evaluator, splits: Sequence[Split]) -> None:
+        super().__init__(evaluator, [split.for_search() for split in splits])
+        self.max_bytes = max_bytes
 
-    outcome = built([])
-    if len(outcome.candidate.content) <= limit:
-        return outcome
-    alone, floor = sensitivity.all_alone(narrow, names), sensitivity.all_alone(wide, names)
-    names.sort(key=lambda name: (floor[name] - alone[name]) / savings[name])
-    room = limit - len(outcome.candidate.content) + sum(savings[name] for name in names)
-    while True:
-        packed, left = _left_packed(names, savings, room)
-        outcome = built(packed)
-        if len(outcome.candidate.content) <= limit or len(packed) == len(names):
+    def __str__(self) -> str:
+        return f"max_bytes={self.max_bytes}"
+
+    def miss(self, outcome: Outcome) -> float:
+        return outcome.size / self.max_bytes
+
+    def loop_precision(self, recipe: Recipe) -> Precision | None:
+        return WEIGHTS_4 if allows_4_bits(recipe) else None
+
+    def best_of(self, outcomes: Sequence[Outcome]) -> Outcome:
+        smallest = min(outcomes, key=self.miss)
+        if self.miss(smallest) <= 1:
+            return smallest
+        near = [outcome for outcome in outcomes if outcome.size <= NEAR_SMALLEST * smallest.size]
+        return min(near, key=lambda outcome: self.score(outcome.candidate).task_distortion)
+
+    def search(self, space: SearchSpace) -> Outcome:
+        savings = _savings(space)
+        build = lru_cache(2)(lambda in_8_bits: _built(space, savings, in_8_bits))
+        largest = build(frozenset(savings))
+        if largest.size <= self.max_bytes or not savings:
+            return largest
+        gains, floor = self._gains_from_8_bits(space, list(savings)), largest.size - sum(savings.values())
+
+        def best_within(limit: float) -> Outcome:
+            chosen = choose_8_bit_layers(
+                gains, savings, room=limit - floor, excess=lambda names: build(frozenset(names)).size - limit
+            )
+            return build(frozenset(chosen))
+
+        outcome = best_within(self.max_bytes)
+        if outcome.size <= self.max_bytes:
             return outcome
-        # Padding and biases make the estimate a little short.
-        room -= left + len(outcome.candidate.content) - limit
+        log_decision(f"No file fits, so the most accurate one near the smallest, of {outcome.size:,} bytes, is taken")
+        return self.best_of([outcome, best_within(NEAR_SMALLEST * outcome.size)])
+
+    def _gains_from_8_bits(self, space: SearchSpace, names: Sequence[str]) -> dict[str, float]:
+        """How much less error each layer adds alone."""
+        sensitivity = Sensitivity(space.start.candidate, self.evaluator.interfaces, self.samples)
+        errors_4, errors_8 = (
+            sensitivity.all_alone(space.choices(dict.fromkeys(space.free, precision)), names)
+            for precision in (WEIGHTS_4, WEIGHTS_8)
+        )
+        return {name: errors_4[name] - errors_8[name] for name in names}
 
 
-def _left_packed(names: list[str], savings: Mapping[str, float], room: float) -> tuple[list[str], float]:
-    """The layers that there is no room to widen, taken in order, and the room that remains."""
-    packed = []
-    for name in names:
-        if savings[name] <= room:
-            room -= savings[name]
-        else:
-            packed.append(name)
-    return packed, room
+def _savings(space: SearchSpace) -> dict[str, float]:
+    """The bytes that 4 bits save, for each layer that can have them."""
+    if not allows_4_bits(space.recipe):
+        return {}
+    in_4_bits, in_8_bits = (space.choices(dict.fromkeys(space.free, bits)) for bits in (WEIGHTS_4, WEIGHTS_8))
+    savings = {}
+    for name in space.free:
+        ops = space.layers[name]
+        saved = sum(space.costs.bytes(op, in_8_bits[op]) - space.costs.bytes(op, in_4_bits[op]) for op in ops)
+        if saved > 0 and any(map(weighted_slots, ops)):
+            savings[name] = saved
+    # A microcontroller unpacks a layer's 4-bit weights into the arena.
+    start = space.start.candidate
+    if space.max_arena and space.fits_arena(start):
+        return {name: savings[name] for name in savings if space.fits_arena(space.quick({name: WEIGHTS_4}, start))}
+    return savings
 
 
-def within_arena(mixes: Mixes, build: Callable[[Planner], Candidate]) -> Mixes:
-    """Without the 16-bit layers that the planner chose by itself, if only that fits."""
-    options, choices = mixes.options, mixes.start.plan.choices
-    wide = [name for name in mixes.free if any(choices[op].activations == "int16" for op in mixes.layers[name])]
-    if options.scheme != "int8" or options.is_mixed or not wide or mixes.fits_arena(mixes.start):
-        return mixes
-    narrow = replace(
-        mixes.planner, options=replace(options, overrides={**options.overrides, **dict.fromkeys(wide, "int8")})
-    )
-    return Mixes(built, narrow, build) if mixes.fits_arena(built := build(narrow)) else mixes
+def _built(space: SearchSpace, layers: Collection[str], in_8_bits: Collection[str]) -> Outcome:
+    """The file with the other `layers` in 4 bits."""
+    precisions = {name: WEIGHTS_8 if name in in_8_bits else WEIGHTS_4 for name in layers}
+    if space.recipe.weight_bits == 8:
+        precisions = {name: WEIGHTS_4 for name in layers if name not in in_8_bits}
+    outcome = space.build(precisions)
+    log_decision(f"Tuned with {describe_changes(precisions)}: {outcome.size:,} bytes")
+    return outcome

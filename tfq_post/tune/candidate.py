@@ -10,17 +10,19 @@ from tfq_post.graph.slices import runnable
 from tfq_post.graph.write import write_model
 from tfq_post.plan.plan import Plan
 from tfq_post.plan.ranges import Ranges
+from tfq_post.recipe.recipe import Recipe
 from tfq_post.transform.canonicalize.rescale_channels import Rescaling
 from tfq_post.transform.lower.passes import lower_for_shipping
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Candidate:
+    """The file is written when it is first asked for."""
+
     model: Model  # float; tuning may have rescaled its channels
     ranges: Ranges
     plan: Plan
-    io_type: str
-    tuning: str = ""
+    recipe: Recipe  # that it was built from
     rescalings: Mapping[Tensor, Rescaling] = field(default_factory=dict)
     skipped: Mapping[Op, str] = field(default_factory=dict)  # the layers that were not refitted, with the reason
 
@@ -39,5 +41,5 @@ class Candidate:
         return self.shipped.content
 
     def _written(self, source: Model) -> ModelFile:
-        lowered = lower_for_shipping(source, self.plan, self.io_type)
+        lowered = lower_for_shipping(source, self.plan)
         return ModelFile(lowered, write_model(lowered))

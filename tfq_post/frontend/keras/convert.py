@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfq_post.errors import QuantizationError, brief, listed
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.graph.model import Model, Signature
 from tfq_post.graph.read import read_model
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
-from tfq_post.options import Options
 
 SIGNATURE = "serving_default"
 
@@ -19,7 +19,7 @@ SIGNATURE = "serving_default"
 Blame = Callable[[Collection[str]], list[str]]
 
 
-def convert_function(function: Any, options: Options, blame: Blame = lambda _: []) -> Model:
+def convert_function(function: Any, settings: ExportSettings, blame: Blame = lambda _: []) -> Model:
     if writes := {
         op.type for op in function.graph.get_operations() if op.type.startswith("Assign") and "Variable" in op.type
     }:
@@ -29,7 +29,7 @@ def convert_function(function: Any, options: Options, blame: Blame = lambda _: [
             "Make such state an input and an output, and name the pair in `state`."
         )
     # Given the model as its trackable object, the converter leaves variable reads in the graph.
-    model = convert(tf.lite.TFLiteConverter.from_concrete_functions([function]), options, blame)
+    model = convert(tf.lite.TFLiteConverter.from_concrete_functions([function]), settings, blame)
     graph = model.graphs[0]
     for ports, tensors in ((graph.inputs, function.inputs), (graph.outputs, function.outputs)):
         order = [tensor.op.name for tensor in tensors]
@@ -38,8 +38,8 @@ def convert_function(function: Any, options: Options, blame: Blame = lambda _: [
     return model
 
 
-def convert(converter: Any, options: Options, blame: Blame = lambda _: []) -> Model:
-    converter.allow_custom_ops = bool(options.custom_ops)
+def convert(converter: Any, settings: ExportSettings, blame: Blame = lambda _: []) -> Model:
+    converter.allow_custom_ops = settings.allows_custom_ops
     try:
         content = converter.convert()
     except Exception as error:
@@ -60,7 +60,9 @@ def convert(converter: Any, options: Options, blame: Blame = lambda _: []) -> Mo
 
 
 def _within(layers: list[str]) -> str:
-    return f", in layer{'s' * (len(layers) > 1)} {listed(layers)}" * bool(layers)
+    if not layers:
+        return ""
+    return f", in layer {listed(layers)}" if len(layers) == 1 else f", in layers {listed(layers)}"
 
 
 def with_signature(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Model:

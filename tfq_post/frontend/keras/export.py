@@ -17,19 +17,21 @@ from tfq_post.frontend.keras.quiet import quietly
 from tfq_post.frontend.keras.saved_model import export_saved_model
 from tfq_post.frontend.keras.trace import export_traced
 from tfq_post.frontend.keras.wrapper import Example, KerasModel
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.graph.model import Model
 from tfq_post.graph.schema import LARGEST_FILE
-from tfq_post.options import Options
 
 
-def export(model: Any, example: Example | None, options: Options) -> tuple[Model, Watcher | None, Compiled | None]:
+def export(
+    model: Any, example: Example | None, settings: ExportSettings
+) -> tuple[Model, Watcher | None, Compiled | None]:
     with quietly():
         if isinstance(model, Path) and model.is_dir():
-            return export_saved_model(model, options), None, None
-        model = load_keras_file(model, options) if isinstance(model, Path) else model
+            return export_saved_model(model, settings), None, None
+        model = load_keras_file(model, settings) if isinstance(model, Path) else model
         if is_keras2(model):
-            return *export_keras2(model, example, options), None
-        wrapped = KerasModel(model, example, options)
+            return *export_keras2(model, example, settings), None
+        wrapped = KerasModel(model, example, settings)
         if 4 * sum(math.prod(weight.shape) for weight in wrapped.model.weights) > LARGEST_FILE:
             raise QuantizationError("The model's weights exceed 2 GB, the most that a flatbuffer holds. Split it.")
         graph, watcher = (export_traced if keras.backend.backend() == "tensorflow" else export_in_child)(

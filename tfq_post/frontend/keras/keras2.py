@@ -12,16 +12,16 @@ from tfq_post.errors import QuantizationError, brief
 from tfq_post.frontend.bind import LayerOutput, glimpse
 from tfq_post.frontend.keras.convert import convert_function, with_signature
 from tfq_post.frontend.keras.wrapper import Example, port_names
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.graph.model import Model
-from tfq_post.options import Options
 
 
 def is_keras2(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("tf_keras"), "Model", ()))
 
 
-def export_keras2(model: Any, example: Example | None, options: Options) -> tuple[Model, "Keras2Watcher"]:
-    watcher, batch = Keras2Watcher(model, example), None if options.dynamic_batch else 1
+def export_keras2(model: Any, example: Example | None, settings: ExportSettings) -> tuple[Model, "Keras2Watcher"]:
+    watcher, batch = Keras2Watcher(model, example), None if settings.dynamic_batch else 1
     flat = tf.nest.flatten(watcher.structure)
     specs = [tf.TensorSpec([batch, *port.shape[1:]], port.dtype, f"input_{i}") for i, port in enumerate(flat)]
     try:
@@ -35,7 +35,7 @@ def export_keras2(model: Any, example: Example | None, options: Options) -> tupl
             ("output", watcher.output_structure, model.outputs and model.output_names),
         )
     ]
-    graph = with_signature(convert_function(function, options, watcher.layers_in(function)), *names)
+    graph = with_signature(convert_function(function, settings, watcher.layers_in(function)), *names)
     graph.needs_names = isinstance(watcher.structure, Mapping) and list(watcher.structure) != sorted(watcher.structure)
     return graph, watcher
 

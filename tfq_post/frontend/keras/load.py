@@ -11,7 +11,7 @@ import h5py
 import keras
 
 from tfq_post.errors import QuantizationError, brief
-from tfq_post.options import Options
+from tfq_post.frontend.settings import ExportSettings
 
 _UNKNOWN_CLASS = re.compile(
     r"(?:Could not locate (?:class|function)|Unknown (?:layer|activation function):?|"
@@ -19,30 +19,30 @@ _UNKNOWN_CLASS = re.compile(
 )
 
 
-def load_keras_file(path: Path, options: Options) -> keras.Model:
+def load_keras_file(path: Path, settings: ExportSettings) -> keras.Model:
     with path.open("rb") as file:
         suffix = ".keras" if file.read(2) == b"PK" else ".h5"
     # Keras goes by the suffix alone.
     with tempfile.TemporaryDirectory() as folder:
         named = path if path.suffix == suffix else Path(shutil.copy(path, Path(folder, f"model{suffix}")))
         try:
-            return _load(_without_old_defaults(named, Path(folder)) if suffix == ".h5" else named, options)
+            return _load(_without_old_defaults(named, Path(folder)) if suffix == ".h5" else named, settings)
         except Exception as error:
-            if (model := _load_with_keras2(named, options)) is not None:
+            if (model := _load_with_keras2(named, settings)) is not None:
                 return model
             raise QuantizationError(f"Cannot load {str(path)!r}: {_way_out(error, suffix)}") from error
 
 
-def _load(path: Path, options: Options) -> keras.Model:
+def _load(path: Path, settings: ExportSettings) -> keras.Model:
     # Keras 3.10 ignores safe_mode for an .h5.
-    if path.suffix == ".h5" and options.safe_mode:
+    if path.suffix == ".h5" and settings.safe_mode:
         json.loads(_stored_config(path), object_hook=_refuse_bytecode)
-    settings = {"custom_objects": dict(options.custom_objects), "safe_mode": options.safe_mode}
+    arguments = {"custom_objects": dict(settings.custom_objects), "safe_mode": settings.safe_mode}
     try:
-        return keras.saving.load_model(path, **settings)
+        return keras.saving.load_model(path, **arguments)
     except Exception:
         # Compiling only brings the model's metric; an unknown loss or optimizer need not stop us.
-        return keras.saving.load_model(path, compile=False, **settings)
+        return keras.saving.load_model(path, compile=False, **arguments)
 
 
 def _without_old_defaults(path: Path, folder: Path) -> Path:
@@ -68,15 +68,15 @@ def _without_old_defaults(path: Path, folder: Path) -> Path:
     return copy
 
 
-def _load_with_keras2(path: Path, options: Options) -> Any:
+def _load_with_keras2(path: Path, settings: ExportSettings) -> Any:
     """None if it is not installed, or fails too. It has no safe mode for an .h5, whose Lambda layers hold code."""
     try:
         import tf_keras
 
-        if path.suffix == ".h5" and options.safe_mode:
+        if path.suffix == ".h5" and settings.safe_mode:
             json.loads(_stored_config(path), object_hook=_refuse_code)
         return tf_keras.models.load_model(
-            path, dict(options.custom_objects), compile=False, safe_mode=options.safe_mode
+            path, dict(settings.custom_objects), compile=False, safe_mode=settings.safe_mode
         )
     except Exception:
         return None

@@ -33,14 +33,14 @@ _ADVICE = "Write custom layers in keras.ops, with a get_config, and check that t
 
 def export_in_child(wrapped: KerasModel, example: Example | None) -> tuple[Model, EagerWatcher]:
     model, backend = wrapped.model, keras.backend.backend()
-    options = replace(wrapped.options, validation_data=None, statistics=None, metric=None, custom_objects={})
+    settings = replace(wrapped.settings, custom_objects={})
     first = example(len(wrapped.specs)) if example and wrapped.may_need_example else None
     with tempfile.TemporaryDirectory(prefix="tfq_post-") as name:
         folder = Path(name)
         try:
             with _custom_objects(model) as custom:
                 model.save(folder / "model.keras")
-                request = {**wrapped.options.custom_objects, **custom}, options, _as_arrays(first)
+                request = {**wrapped.settings.custom_objects, **custom}, settings, _as_arrays(first)
                 (folder / "request").write_bytes(cloudpickle.dumps(request))
         except Exception as error:
             raise QuantizationError(
@@ -90,11 +90,11 @@ def _custom_objects(model: keras.Model) -> Iterator[dict[str, Any]]:
 def _serve(folder: Path) -> None:
     reply: Any
     try:
-        custom, options, first = pickle.loads((folder / "request").read_bytes())
+        custom, settings, first = pickle.loads((folder / "request").read_bytes())
         # The file was written a moment ago, from a model that is already running.
         model = keras.saving.load_model(folder / "model.keras", custom, compile=False, safe_mode=False)
         example = None if first is None else lambda _: first
-        wrapped = KerasModel(model, example, options)
+        wrapped = KerasModel(model, example, settings)
         graph, watcher = export_traced(wrapped, example)
         found = wrapped.specs, wrapped.output_names, wrapped.output_structure
         reply = write_model(graph), graph.state, watcher.places, watcher.outputs, *found

@@ -12,8 +12,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfq_post.errors import QuantizationError, brief
 from tfq_post.frontend.keras.convert import SIGNATURE, convert, convert_function, with_signature
+from tfq_post.frontend.settings import ExportSettings
 from tfq_post.graph.model import Model
-from tfq_post.options import Options
 
 _GRAPH_FILE = "saved_model.pb"
 _REFERENCE_VARIABLES = ("Variable", "VariableV2")
@@ -21,7 +21,7 @@ _SHAPE_OPERANDS = {"TensorListReserve": 0, "EmptyTensorList": 0, "TensorListFrom
 _SHAPE_OPERANDS |= {"TensorListGetItem": 2}
 
 
-def export_saved_model(path: Path, options: Options) -> Model:
+def export_saved_model(path: Path, settings: ExportSettings) -> Model:
     if not tf.saved_model.contains_saved_model(str(path)):
         raise QuantizationError(f"The folder {str(path)!r} is not a SavedModel: it has no {_GRAPH_FILE}.")
     try:
@@ -29,10 +29,10 @@ def export_saved_model(path: Path, options: Options) -> Model:
     except (OSError, DecodeError):
         saved = SavedModel()  # loading will say what is wrong
     if any(node.op in _REFERENCE_VARIABLES for meta in saved.meta_graphs for node in meta.graph_def.node):
-        return _convert_from_tf1(path, saved, options)
+        return _convert_from_tf1(path, saved, settings)
     original = saved.SerializeToString(deterministic=True)
     for meta in saved.meta_graphs:
-        _adapt(meta, options)
+        _adapt(meta, settings)
     with tempfile.TemporaryDirectory(prefix="tfq_post-") as name:
         folder = path
         if (adapted := saved.SerializeToString(deterministic=True)) != original:
@@ -44,19 +44,19 @@ def export_saved_model(path: Path, options: Options) -> Model:
             )
             folder.chmod(0o700)
             (folder / _GRAPH_FILE).write_bytes(adapted)
-        return _convert_saved_model(folder, _load(folder, path), options)
+        return _convert_saved_model(folder, _load(folder, path), settings)
 
 
-def _convert_saved_model(path: Path, loaded: Any, options: Options) -> Model:
+def _convert_saved_model(path: Path, loaded: Any, settings: ExportSettings) -> Model:
     # Keras exports one function under both of these keys.
     keys = [key for key in loaded.signatures if key != "serve" or SIGNATURE not in loaded.signatures]
     function = loaded.signatures[keys[0]]
     library = function.graph.as_graph_def().library
     writes = any(node.op.startswith("Assign") for body in library.function for node in body.node_def)
     if len(keys) > 1 or writes:
-        return convert(tf.lite.TFLiteConverter.from_saved_model(str(path), signature_keys=keys), options)
+        return convert(tf.lite.TFLiteConverter.from_saved_model(str(path), signature_keys=keys), settings)
     declared = function.structured_input_signature[1]
-    batch = None if options.dynamic_batch else 1
+    batch = None if settings.dynamic_batch else 1
     specs = [
         tf.TensorSpec(
             [spec.shape[0] or batch, *spec.shape[1:]] if spec.shape.rank else spec.shape, spec.dtype, f"input_{i}"
@@ -69,25 +69,25 @@ def _convert_saved_model(path: Path, loaded: Any, options: Options) -> Model:
         results = function(**dict(zip(declared, inputs)))
         return [results[name] for name in names]
 
-    model = convert_function(tf.function(call).get_concrete_function(*specs), options)
+    model = convert_function(tf.function(call).get_concrete_function(*specs), settings)
     with_signature(model, list(declared), names).signatures[0].key = keys[0]
     return model
 
 
-def _convert_from_tf1(path: Path, saved: Any, options: Options) -> Model:
+def _convert_from_tf1(path: Path, saved: Any, settings: ExportSettings) -> Model:
     """Only a session can read such variables. The converter has one."""
     tags = [set(meta.meta_info_def.tags) for meta in saved.meta_graphs]
     return convert(
-        tf.lite.TFLiteConverter.from_saved_model(str(path), tags={"serve"} if {"serve"} in tags else tags[0]), options
+        tf.lite.TFLiteConverter.from_saved_model(str(path), tags={"serve"} if {"serve"} in tags else tags[0]), settings
     )
 
 
-def _adapt(meta: Any, options: Options) -> None:
+def _adapt(meta: Any, settings: ExportSettings) -> None:
     # Keras 3 cannot restore the slots of an earlier Keras's optimizer, and inference has no use for them.
     for node in meta.object_graph_def.nodes:
         node.ClearField("slot_variables")
     bodies = [body.node_def for body in meta.graph_def.library.function]
-    if not options.dynamic_batch and any(node.op in _SHAPE_OPERANDS for nodes in bodies for node in nodes):
+    if not settings.dynamic_batch and any(node.op in _SHAPE_OPERANDS for nodes in bodies for node in nodes):
         has_seeds = any("seed_generator" in node.name for node in meta.graph_def.node)
         for nodes in bodies:
             _fix_batch_of_lists(nodes, 1)

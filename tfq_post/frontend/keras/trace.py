@@ -9,17 +9,17 @@ from tfq_post.graph.state_variables import keep_state_in_variables
 
 
 def export_traced(wrapped: KerasModel, example: Example | None) -> tuple[Model, EagerWatcher]:
-    options = wrapped.options
+    settings = wrapped.settings
     try:
         watcher = LayerWatcher(wrapped)
-        model = convert_function(watcher.traced, options, watcher.layers_with)
+        model = convert_function(watcher.traced, settings, watcher.layers_with)
     except QuantizationError:
         if example is None or not wrapped.loosen(example):
             raise
         watcher = LayerWatcher(wrapped)
-        model = convert_function(watcher.traced, options, watcher.layers_with)
+        model = convert_function(watcher.traced, settings, watcher.layers_with)
     state = {name: f"{name}_next" for name in wrapped.state.names}
     with_signature(model, [*wrapped.input_names, *state], [*wrapped.output_names, *state.values()]).state = state
-    if state and options.rnn_state == "variables":
+    if state and settings.rnn_state == "variables":
         keep_state_in_variables(model)
     return model, watcher

@@ -13,15 +13,14 @@ import tensorflow as tf
 from tfq_post.errors import QuantizationError, brief
 from tfq_post.frontend.keras.private import layers_in, plain_argmax, with_autograph
 from tfq_post.frontend.keras.state import RecurrentState
-from tfq_post.ops.targets import target_for
-from tfq_post.options import Options
+from tfq_post.frontend.settings import ExportSettings
 
 # From the number of inputs, if known, to the first batch's inputs, or None if there is no batch.
 Example = Callable[[int | None], Any]
 
 
 class KerasModel:
-    def __init__(self, model: Any, example: Example | None, options: Options) -> None:
+    def __init__(self, model: Any, example: Example | None, settings: ExportSettings) -> None:
         if not isinstance(model, keras.Model):
             raise QuantizationError(
                 f"model must be a keras.Model, not {type(model).__module__}.{type(model).__name__}. "
@@ -32,9 +31,14 @@ class KerasModel:
                 f"The model is already quantized: Keras's own `quantize` made layer {layer.name!r} "
                 f"{layer.quantization_mode}. Start from the float model."
             )
-        self.model, self.options = model, options
+        self.model, self.settings = model, settings
         self.state = RecurrentState(model)
-        self.batch = None if options.dynamic_batch else 1
+        if settings.dynamic_batch and self.state.layers:
+            raise QuantizationError(
+                f"Layer {self.state.layers[0].name!r} is stateful, so the exported model follows one stream and its "
+                "batch size cannot be open. Use dynamic_batch=False."
+            )
+        self.batch = None if settings.dynamic_batch else 1
         self.output_structure: Any = None
         self.output_names: list[str] = []
         self.whole_numbers: list[bool] = []
@@ -142,10 +146,9 @@ class KerasModel:
 
     @contextmanager
     def adapted(self) -> Iterator[None]:
-        target = target_for(self.options)
-        longest = target.unrolled_steps if self.options.unroll is None else self.options.unroll
+        longest = self.settings.unrolled_steps
         # The layer's own setting is for training, and would cost a small device its memory.
-        obeys = longest or not target.static_shapes
+        obeys = longest or not self.settings.static_shapes
         with ExitStack() as undo:
 
             def change(layer: keras.Layer, attribute: str, value: Any) -> None:

@@ -48,7 +48,7 @@ def split_off_channels(graph: Graph, op: Op, channels: np.ndarray) -> None:
     places = build.constant(np.arange(result.shape[-1])[:, None] == channels)
     spread = build.add("FULLY_CONNECTED", few, places, None, keepNumDims=len(shape) > 2)
     for each in build.ops:
-        each.stays_wide = True
+        each.is_auxiliary = True
     op.outputs = [result.derive("rest")]
     build.add("ADD", op.output, spread)
     graph.replace(op, [op, *build.finish()])
@@ -89,7 +89,7 @@ def _rotated(values: np.ndarray, block: int) -> np.ndarray:
 def _add_rotation(build: Builder, source: Tensor, block: int) -> Tensor:
     rows = -1 if source.is_dynamic else source.size // block
     mixed = build.add("FULLY_CONNECTED", source, build.constant(_hadamard(block)), None, shape=(rows, block))
-    build.ops[-1].stays_wide = True
+    build.ops[-1].is_auxiliary = True
     return build.reshape(mixed, source.signature or source.shape)
 
 

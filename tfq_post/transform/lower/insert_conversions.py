@@ -74,15 +74,6 @@ def add_io_adaptors(graph: Graph, original: Graph) -> None:
             graph.outputs[slot] = graph.ops[-1].output
 
 
-def give_outputs_one_type(graph: Graph) -> None:
-    """All uint8, or else all float."""
-    if any(tensor.dtype in ("float32", "int16") for tensor in graph.outputs):
-        for slot, tensor in enumerate(graph.outputs):
-            if tensor.params:
-                graph.ops.append(conversion(tensor, None))
-                graph.outputs[slot] = graph.ops[-1].output
-
-
 def bridge_conversions(model: Model) -> None:
     """No kernel converts between int16 and uint8, so those go through int8, which holds the same as uint8."""
     for graph in model.graphs:

@@ -4,17 +4,11 @@ from tfq_post.graph.metadata import refresh_metadata
 from tfq_post.graph.model import Model
 from tfq_post.graph.verify import verify
 from tfq_post.ops.runtime_versions import stamp_runtime_version
-from tfq_post.ops.targets import MEDIAPIPE
 from tfq_post.ops.versions import lowest_version
 from tfq_post.plan.plan import Plan
 from tfq_post.transform.canonicalize.merge_reshapes import merge_reshapes
 from tfq_post.transform.lower.board_kernels import fit_board_kernels
-from tfq_post.transform.lower.insert_conversions import (
-    add_io_adaptors,
-    bridge_conversions,
-    give_outputs_one_type,
-    insert_conversions,
-)
+from tfq_post.transform.lower.insert_conversions import add_io_adaptors, bridge_conversions, insert_conversions
 from tfq_post.transform.lower.kernel_options import set_kernel_options
 from tfq_post.transform.lower.name_tensors import name_tensors
 from tfq_post.transform.lower.order_ops import order_for_memory
@@ -35,18 +29,13 @@ def lower(source: Model, plan: Plan) -> Model:
     return model
 
 
-def lower_for_shipping(source: Model, plan: Plan, io_type: str) -> Model:
+def lower_for_shipping(source: Model, plan: Plan) -> Model:
+    """The model as it is written: with the planned port types, and fitted to the target."""
     model = lower(source, plan)
     for entry, original in zip(model.entries, source.entries):
         add_io_adaptors(entry.graph, original.graph)
-        if io_type != "float":
-            strip_io_adaptors(
-                entry.graph,
-                io_type,
-                {(port.role, port.slot) for port in plan.own_type_ports if port.graph == entry.graph},
-            )
-    if plan.target.name == MEDIAPIPE.name:
-        give_outputs_one_type(model.graphs[0])
+        types = {(port.role, port.slot): dtype for port, dtype in plan.port_types.items() if port.graph == entry.graph}
+        strip_io_adaptors(entry.graph, types)
     bridge_conversions(model)
     fit_board_kernels(model, plan.target)
     if plan.target.resets_lstm:

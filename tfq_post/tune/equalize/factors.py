@@ -1,4 +1,4 @@
-"""Choosing a factor and a shift for each channel, so that rounding hurts least.
+"""Cross-layer equalization: choosing a factor and a shift for each channel, so that rounding hurts least.
 
 One scale serves all channels of an activation, so a narrow channel gets few levels. Widening it means
 shrinking the weights that read it, which then get few levels instead. The factors minimize the sum of
@@ -14,6 +14,7 @@ from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.ops.spec import Commutes
 from tfq_post.ops.table import is_grouped, layout_of, spec_of, weighted_slots
 from tfq_post.plan.plan import Plan
+from tfq_post.recipe.steps import Step
 from tfq_post.transform.canonicalize.rescale_channels import Rescaling, reading_channels
 from tfq_post.tune.equalize.channels import Channels
 from tfq_post.tune.equalize.noise import MOST_FACTOR, ActivationNoise, WeightNoise, balance
@@ -30,16 +31,18 @@ def equalize(
     cache: Mapping[Tensor, CachedActivation],
     plan: Plan,
     fixed: Collection[Tensor],
+    steps: Collection[Step],
 ) -> dict[Tensor, Rescaling]:
+    """The rescaling of each tensor that gains from one. Only `layers` get new weights, and `fixed` tensors stay."""
     thin = {t for t, cached in cache.items() if len(cached.lows) * t.size < _FEWEST_VALUES * t.shape[-1]}
     channels = Channels(graph, layers, cache, {*fixed, *thin})
     if not channels.scalable.any() and not channels.rectifiers:
         return {}
     seen = profile_channels(graph, channels, cache)
-    shifts = _shifts(graph, channels, seen, plan)
+    shifts = _shifts(graph, channels, seen, plan) if Step.CHANNEL_SHIFTS in steps else {}
     caps = _caps(graph, channels, seen, cache)
     factors = np.ones(len(caps))
-    for source, function, ops in channels.rectifiers:
+    for source, function, ops in channels.rectifiers if Step.RECTIFIER_RESCALING in steps else ():
         result = ops[-1].output
         if all(tensor in plan.stored and plan.stored[tensor].dtype != "int16" for tensor in (source, result)):
             values = cache[source].some_rows(PROFILE_ROWS)

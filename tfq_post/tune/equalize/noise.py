@@ -32,6 +32,8 @@ def _noise(dtype: str) -> float:
 
 
 class ActivationNoise:
+    """The noise from rounding one activation on a single scale."""
+
     def __init__(self, activation: Profile, shift: np.ndarray | float, dtype: str) -> None:
         self.ids = activation.ids
         reach = np.maximum(activation.highs - shift, shift - activation.lows)
@@ -44,14 +46,16 @@ class ActivationNoise:
         self.reach = np.where(rare, np.maximum(reach, np.minimum(typical, reach.max())), reach)
 
     def push(self, factors: np.ndarray, up: np.ndarray, down: np.ndarray) -> None:
-        own = factors[self.ids]
-        peak, shares = _softened(self.reach * own)
-        noise = peak * self.importance / own**2
+        by_channel = factors[self.ids]
+        peak, shares = _softened(self.reach * by_channel)
+        noise = peak * self.importance / by_channel**2
         np.add.at(up, self.ids, noise)
         np.add.at(down, self.ids, noise.sum() * shares)
 
 
 class WeightNoise:
+    """The noise from rounding one layer's weights, which undo the factors of the channels that they read."""
+
     def __init__(self, op: Op, source: Profile, result: Profile, dtype: str, per_tensor: bool) -> None:
         weights = op.input(1).values
         peaks = per_channel_pair(op, np.abs(weights), np.maximum).astype(np.float64)

@@ -17,6 +17,8 @@ _STEPS = 255  # of int8, the type that equalizing matters for
 
 
 class Profile:
+    """The statistics of one activation's channels."""
+
     def __init__(self, tensor: Tensor, ids: np.ndarray, cached: CachedActivation) -> None:
         self.ids, self._cached, self._row_count = ids, cached, tensor.size // len(ids)
         values = cached.some_rows(PROFILE_ROWS).clip(-_HUGE, _HUGE)

@@ -17,13 +17,15 @@ from tfq_post.tune.reconstruct.ridge import Map, damped, damping, regress
 
 # A ridge, as a multiple of inputs / rows: rounding must not hide its errors where these rows merely happen to be blind.
 _ROUNDING_RIDGE, _LEAST_RIDGE = 0.2, 0.002
-_LONGEST_RUN = (576, 2304)  # of inputs that are rounded together, in 8 bits and in 4; the work grows with its square
+_LONGEST_RUN, _LONGEST_4_BIT_RUN = 576, 2304  # of inputs that are rounded together; the work grows with its square
 # A clamped output has no residual, so regression goes only part of the way. The step grows by this power of the share.
 _UNCLAMPING, _LEAST_SHARE = np.float32(0.6), np.float32(0.2)
 _RAREST_SHARE = 0.02  # of unclamped outputs; dividing by less would amplify noise
 
 
 class Fold:
+    """Some of the samples: what the quantized layer reads, and what the float layer gave."""
+
     def __init__(
         self, inputs: np.ndarray, step: float, zero: int, targets: np.ndarray, window: Range, sample_count: int
     ) -> None:
@@ -52,17 +54,19 @@ class Fold:
         return transposed(inputs) @ inputs
 
 
-def input_runs(width: int, is_narrow: bool) -> list[slice]:
-    longest = _LONGEST_RUN[is_narrow]
+def input_runs(width: int, has_4_bits: bool) -> list[slice]:
+    longest = _LONGEST_4_BIT_RUN if has_4_bits else _LONGEST_RUN
     edges = np.linspace(0, width, math.ceil(width / longest) + 1).astype(int).tolist()
     return list(map(slice, edges, edges[1:]))
 
 
 @dataclass
 class LayerData:
+    """All the folds of one layer, and the fits that are made on them."""
+
     folds: Sequence[Fold]
     map: Map
-    is_narrow: bool = False  # its weights have 4 bits, which repay more work
+    has_4_bits: bool = False  # such weights repay more work
 
     @property
     def rows(self) -> int:
@@ -75,7 +79,7 @@ class LayerData:
     def rounding_covariances(self, whole: np.ndarray | None = None) -> list[np.ndarray]:
         """For consecutive runs of the inputs. `whole` is their covariance, if it is known already."""
         width = self.folds[0].inputs.shape[-1]
-        return [self._for_rounding(run, whole) for run in input_runs(width, self.is_narrow or whole is not None)]
+        return [self._for_rounding(run, whole) for run in input_runs(width, self.has_4_bits or whole is not None)]
 
     def _for_rounding(self, run: slice, whole: np.ndarray | None) -> np.ndarray:
         covariance: Any = (
@@ -88,7 +92,7 @@ class LayerData:
         """Better float weights, and the covariances under which to round them."""
         residuals, matters = zip(*self.map(lambda fold: fold.residuals(weights, bias), self.folds))
         change, covariance = regress([fold.inputs for fold in self.folds], residuals, self.map)
-        if self.is_narrow:
+        if self.has_4_bits:
             change = change / np.maximum(matters[0].mean(1, np.float32), _LEAST_SHARE)[..., None] ** _UNCLAMPING
         return weights + change, self.rounding_covariances(covariance)
 

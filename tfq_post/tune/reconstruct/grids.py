@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant, WeightFormat
 from tfq_post.plan.planner import LARGEST_RESCALE
 from tfq_post.plan.weights import bias_of, block_params, weight_params
+from tfq_post.recipe.steps import Step
 from tfq_post.tune.algebra import diagonal
 from tfq_post.tune.reconstruct.patches import as_weights
 from tfq_post.tune.reconstruct.ridge import damped
@@ -24,7 +25,7 @@ _FEWEST_TRIALS, _MOST_TRIALS = 3, 40  # as many as that work allows
 _TRIAL_SPAN = (0.8, 1.35)  # around the searched scale; feedback may want a wider one
 _VALUES_AT_ONCE = 1 << 21  # rounding takes several working copies
 _PARTS = 12  # of a layer's channels; more gain nothing
-_EFFECT_RIDGE, _LEAST_HARM = np.float32(0.1), np.float32(1e-3)  # an effect is only an estimate
+_HESSIAN_RIDGE, _LEAST_HARM = np.float32(0.1), np.float32(1e-3)  # an output Hessian is only an estimate
 # A channel with this few 8-bit weights has scales at which they all happen to round well.
 _FEW_WEIGHTS, _LUCKY_TRIALS, _LUCKY_SPAN = 32, 8, (1.0, 1.1)
 
@@ -53,61 +54,92 @@ def searched_params(op: Op, weights: np.ndarray, plan: Plan, importance: np.ndar
 
 def search_channel_steps(weights: np.ndarray, steps: np.ndarray, weighing: np.ndarray) -> np.ndarray:
     count = math.ceil(weights.size / _VALUES_AT_ONCE)
-    parts = zip(*(np.array_split(own, count, 1) for own in (weights, steps.reshape(len(weights), -1, 1))))
-    return np.concatenate([search_steps(own, step, LIMITS["int4"], weighing) for own, step in parts], 1).ravel()
+    parts = zip(np.array_split(weights, count, 1), np.array_split(steps.reshape(len(weights), -1, 1), count, 1))
+    return np.concatenate([search_steps(part, step, LIMITS["int4"], weighing) for part, step in parts], 1).ravel()
 
 
 def rounded(
-    op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.ndarray], effect: np.ndarray | None = None
+    op: Op,
+    weights: np.ndarray,
+    plan: Plan,
+    covariances: Sequence[np.ndarray],
+    tuning: Collection[Step],
+    output_hessian: np.ndarray | None = None,
 ) -> StoredConstant:
-    """`covariances` are of consecutive runs of the inputs.
+    """The layer's scales and codes. `covariances` are of consecutive runs of the inputs.
 
-    With an `effect`, the channels are rounded in parts, and each makes up for those before it as the columns do.
+    With an `output_hessian`, the channels are rounded in parts, and each makes up for those before it as columns do.
     """
-    importance = np.concatenate([diagonal(part) for part in covariances], -1)
-    params = searched_params(op, weights, plan, importance)
-    factors = _trial_factors(op, weights, params)
-    trials = [_allowed(op, params, params.scale * factor, plan) for factor in factors] or [params]
+    if Step.GPTQ not in tuning:
+        # With no correlations to go by, each weight is rounded to its nearest code.
+        covariances = [part * np.eye(part.shape[-1], dtype=np.float32) for part in covariances]
+    params, trials = _scale_trials(op, weights, plan, covariances, searches=Step.SCALE_SEARCH in tuning)
     steps = np.stack([_steps_like(weights, trial) for trial in trials], 1)
-    rounding, count = _Rounding(covariances, params), math.ceil(weights.size / _VALUES_AT_ONCE)
-    order, feedback = np.arange(weights.shape[1]), None
+    rounding, part_count = _Rounding(covariances, params), math.ceil(weights.size / _VALUES_AT_ONCE)
     if params.axis is None and len(trials) > 1:
-        count = 1  # all channels must agree on one trial
-    elif effect is not None and len(weights) == 1:
-        harms = np.diag(effect) + _LEAST_HARM * np.diag(effect).mean()
-        order, count = np.argsort(-harms * np.square(steps[0, 0]).mean(-1), kind="stable"), max(count, _PARTS)
-        feedback = feedback_of(damped(effect[None], _EFFECT_RIDGE * harms), order)[0]
-    codes, best = (
-        np.empty(weights.shape, "uint8" if params.dtype == "uint8" else "int8"),
-        np.empty(weights.shape[:2], int),
-    )
-    errors = np.empty_like(weights[0] if feedback is not None else weights[0, :0])
-    for part in np.array_split(np.arange(len(order)), min(count, len(order))):
-        rows, own = order[part], np.s_[part[0] : part[-1] + 1]
-        aims = weights[:, rows]
-        if feedback is not None:
-            aims += np.linalg.inv(feedback[own, own]) @ feedback[own, : own.start] @ errors[: own.start]
-        found, best[:, rows] = rounding.best_of(aims, steps[:, :, rows])
-        codes[:, rows] = found + params.zero
-        if feedback is not None:
-            errors[own] = weights[0, rows] - found[0] * steps[0, best[0, rows], rows]
+        found, best = rounding.best_of(weights, steps)  # all channels must agree on one trial
+        codes = (found + params.zero).astype(rounding.code_type)
+    elif output_hessian is not None and len(weights) == 1:
+        codes, best = rounding.with_channel_feedback(weights, steps, output_hessian, max(part_count, _PARTS))
+    else:
+        codes, best = rounding.in_parts(weights, steps, part_count)
     if len(trials) > 1:
-        scales = np.stack([trial.scale for trial in trials])
-        params = Params(
-            params.dtype, scales[best.ravel()[: params.scale.size], np.arange(params.scale.size)], axis=params.axis
-        )
+        scales, channels = np.stack([trial.scale for trial in trials]), np.arange(params.scale.size)
+        params = Params(params.dtype, scales[best.ravel()[: len(channels)], channels], axis=params.axis)
     return replace(plan.constants[Use(op, 1)], params=params, values=as_weights(op, codes))
 
 
+def _scale_trials(
+    op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.ndarray], searches: bool
+) -> tuple[Params, list[Params]]:
+    """The best scales for nearest rounding, and those around them at which to try GPTQ."""
+    if not searches:
+        params = weight_params(op.input(1).with_values(as_weights(op, weights)), _format(op, plan))
+        params = _allowed(op, params, params.scale, plan)
+        return params, [params]
+    params = searched_params(op, weights, plan, np.concatenate([diagonal(part) for part in covariances], -1))
+    trials = [_allowed(op, params, params.scale * factor, plan) for factor in _trial_factors(weights, params)]
+    return params, trials or [params]
+
+
 class _Rounding:
+    """GPTQ on each run of a layer's inputs. Its methods give codes, and each output's best trial of `steps`."""
+
     def __init__(self, covariances: Sequence[np.ndarray], params: Params) -> None:
         ends, (lowest, highest) = np.cumsum([0, *(part.shape[-1] for part in covariances)]), LIMITS[params.dtype]
         self.runs = [np.s_[..., start:stop] for start, stop in itertools.pairwise(ends)]
         self.covariances, self.rounders = covariances, list(map(Rounder, covariances))
         self.limits, self.params = (max(lowest, -127) - params.zero, highest - params.zero), params
+        self.code_type = "uint8" if params.dtype == "uint8" else "int8"
+
+    def in_parts(self, weights: np.ndarray, steps: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """A few channels at a time, which only saves memory."""
+        codes, best = np.empty(weights.shape, self.code_type), np.empty(weights.shape[:2], int)
+        for rows in np.array_split(np.arange(weights.shape[1]), min(count, weights.shape[1])):
+            found, best[:, rows] = self.best_of(weights[:, rows], steps[:, :, rows])
+            codes[:, rows] = found + self.params.zero
+        return codes, best
+
+    def with_channel_feedback(
+        self, weights: np.ndarray, steps: np.ndarray, output_hessian: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The channels whose errors do most harm go first, and each later part aims to make up for them."""
+        harms = np.diag(output_hessian) + _LEAST_HARM * np.diag(output_hessian).mean()
+        order = np.argsort(-harms * np.square(steps[0, 0]).mean(-1), kind="stable")
+        feedback = feedback_of(damped(output_hessian[None], _HESSIAN_RIDGE * harms), order)[0]
+        codes, best = np.empty(weights.shape, self.code_type), np.empty(weights.shape[:2], int)
+        errors = np.empty_like(weights[0])
+        for part in np.array_split(np.arange(len(order)), min(count, len(order))):
+            rows, now, earlier = order[part], np.s_[part[0] : part[-1] + 1], np.s_[: part[0]]
+            aims = weights[:, rows]
+            aims += np.linalg.inv(feedback[now, now]) @ feedback[now, earlier] @ errors[earlier]
+            found, best[:, rows] = self.best_of(aims, steps[:, :, rows])
+            codes[:, rows] = found + self.params.zero
+            errors[now] = weights[0, rows] - found[0] * steps[0, best[0, rows], rows]
+        return codes, best
 
     def best_of(self, weights: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The codes at the best of `steps` [groups, trials, outputs, inputs or 1], and which that is, by output."""
+        """The codes, less the zero point, at the best of `steps` [groups, trials, outputs, inputs or 1]."""
         groups, trials, outputs, _ = steps.shape
         stacked, steps = np.tile(weights, (1, trials, 1)), steps.reshape(groups, trials * outputs, -1)
         parts = [
@@ -119,7 +151,7 @@ class _Rounding:
             return codes, np.zeros((groups, outputs), int)
         errors = stacked - codes * steps
         by_run = [
-            np.einsum("goi,goi->go", errors[run] @ own, errors[run]) for run, own in zip(self.runs, self.covariances)
+            np.einsum("goi,goi->go", errors[run] @ part, errors[run]) for run, part in zip(self.runs, self.covariances)
         ]
         costs = np.sum(by_run, 0).reshape(groups, trials, outputs)
         best = (
@@ -128,7 +160,7 @@ class _Rounding:
         return np.take_along_axis(codes.reshape(groups, trials, outputs, -1), best[:, None, :, None], 1)[:, 0], best
 
 
-def _trial_factors(op: Op, weights: np.ndarray, params: Params) -> Sequence[float]:
+def _trial_factors(weights: np.ndarray, params: Params) -> Sequence[float]:
     """Error feedback moves the best scale, and only rounding at a scale shows its true cost."""
     if params.dtype == "int4" and not params.block:
         count = int(np.clip(_TRIAL_WORK / (weights.size * weights.shape[-1]), _FEWEST_TRIALS, _MOST_TRIALS))

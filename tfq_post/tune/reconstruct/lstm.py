@@ -32,11 +32,11 @@ def refit_lstm(op: Op, plan: Plan, sequences: Sequence[np.ndarray]) -> dict[Use,
     for pair, exact, bias, bias_slot in zip(slots, weights, biases, BIASES):
         planned = [plan.constants[Use(op, slot)] for slot in pair]
         scales = np.concatenate(
-            [np.full(own.values.shape, own.params.step, "float32") for own in planned if own.params], 1
+            [np.full(each.values.shape, each.params.step, "float32") for each in planned if each.params], 1
         )
         codes = Rounder(covariance).codes(exact[None], scales[None], (-127, 127))[0]
-        for slot, own, part in zip(pair, planned, np.hsplit(codes.astype(np.int8), [steps.shape[-1]])):
-            constants[Use(op, slot)] = replace(own, values=np.ascontiguousarray(part))
+        for slot, matrix, part in zip(pair, planned, np.hsplit(codes.astype(np.int8), [steps.shape[-1]])):
+            constants[Use(op, slot)] = replace(matrix, values=np.ascontiguousarray(part))
         stored = plan.constants.get(Use(op, bias_slot), StoredConstant(None, bias))
         constants[Use(op, bias_slot)] = replace(stored, values=bias + (exact - codes * scales) @ mean)
     return constants

@@ -17,12 +17,13 @@ from tfq_post.ops.table import has_role, layout_of, output_bounds, weighted_slot
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
+from tfq_post.recipe.steps import Step
 from tfq_post.runtime.workers import map_in_threads, standing_threads
 from tfq_post.tune.algebra import transposed
-from tfq_post.tune.reconstruct.effects import output_effects
 from tfq_post.tune.reconstruct.fit import Fold, LayerData, input_runs
 from tfq_post.tune.reconstruct.grids import rounded
 from tfq_post.tune.reconstruct.lstm import refit_lstm
+from tfq_post.tune.reconstruct.output_hessians import output_hessians
 from tfq_post.tune.reconstruct.patches import as_matrices, gather_patches
 from tfq_post.tune.reconstruct.ridge import Map
 from tfq_post.tune.reconstruct.stream import Stream
@@ -38,6 +39,7 @@ def refit_layers(
     samples: Sequence[Sample],
     cache: Mapping[Tensor, CachedActivation],
     sharers: Mapping[Op, list[Op]],
+    steps: Collection[Step],
 ) -> dict[Op, str]:
     """Replace the planned weights and biases of `layers`. Returns those that got less than a refit, and why.
 
@@ -47,19 +49,20 @@ def refit_layers(
     learned = [op for op in fitted if weighted_slots(op) and op.input(1).learned_step is not None]
     limits = dict.fromkeys(learned, "learned weights, so only the bias is corrected")
     with stage("Refitting layers", len(fitted)) as advance, standing_threads():
-        effects = output_effects(graph, cache) if any(_is_narrow(op, plan) for op in fitted) else {}
+        feeds_back = Step.CHANNEL_FEEDBACK in steps and any(_has_4_bits(op, plan) for op in fitted)
+        hessians = output_hessians(graph, cache) if feeds_back else {}
         if shared := {op: sharers[op] for op in fitted if op in sharers and op not in limits}:
-            _round_shared(Stream(graph, plan, samples), shared, cache)
+            _round_shared(Stream(graph, plan, samples), shared, cache, steps)
         stream = Stream(graph, plan, samples)
         for op in fitted:
             try:
                 if has_role(op, Role.LSTM):
                     stream.advance_to(op)
-                    plan.constants |= refit_lstm(op, plan, stream.real_values(op, 0))
+                    plan.constants |= refit_lstm(op, plan, stream.real_values(op, 0)) if Step.GPTQ in steps else {}
                 elif op not in sharers or _has_own_bias(op, sharers[op], plan):
-                    effect = effects.pop(op, None) if _is_narrow(op, plan) else None
+                    hessian = hessians.pop(op, None) if _has_4_bits(op, plan) else None
                     data = _layer_data(op, stream, cache[op.output])
-                    plan.constants |= _refit(op, plan, data, op in sharers or op in limits, effect)
+                    plan.constants |= _refit(op, plan, data, op in sharers or op in limits, hessian, steps)
             except (np.linalg.LinAlgError, OverflowError):
                 limits[op] = "its values are too large to fit"
             release_pages()
@@ -67,7 +70,7 @@ def refit_layers(
     return limits
 
 
-def _is_narrow(op: Op, plan: Plan) -> bool:
+def _has_4_bits(op: Op, plan: Plan) -> bool:
     stored = plan.constants.get(Use(op, 1))
     return bool(stored and stored.params and stored.params.dtype == "int4")
 
@@ -95,25 +98,27 @@ def _layer_data(op: Op, stream: Stream, cached: CachedActivation) -> LayerData:
     count = max(min(_FOLDS, stream.count // _FEWEST_IN_FOLD), 1)
     ranges = [range(stream.count * i // count, stream.count * (i + 1) // count) for i in range(count)]
     folds = list(spread(partial(_fold, op, _slots(op), stream.plan, stream, cached), ranges))
-    return LayerData(folds, spread, _is_narrow(op, stream.plan))
+    return LayerData(folds, spread, _has_4_bits(op, stream.plan))
 
 
-def _round_shared(stream: Stream, groups: Mapping[Op, list[Op]], cache: Mapping[Tensor, CachedActivation]) -> None:
+def _round_shared(
+    stream: Stream, groups: Mapping[Op, list[Op]], cache: Mapping[Tensor, CachedActivation], steps: Collection[Step]
+) -> None:
     """One rounding for all the uses of the same weights. Some keep their biases, so the mean input counts too."""
     plan, moments = stream.plan, dict[Op, list[np.ndarray]]()
     for op in (op for op in stream.graph.ops if op in groups):
         first, data = next(filter(groups.__contains__, groups[op])), _layer_data(op, stream, cache[op.output])
-        means = [data.means[..., run] for run in input_runs(data.means.shape[-1], data.is_narrow)]
-        own = [part + data.rows * transposed(mean) @ mean for part, mean in zip(data.rounding_covariances(), means)]
-        is_same = first in moments and [part.shape for part in own] == [part.shape for part in moments[first]]
-        moments[first] = [*map(np.add, own, moments[first])] if is_same else own
+        means = [data.means[..., run] for run in input_runs(data.means.shape[-1], data.has_4_bits)]
+        added = [part + data.rows * transposed(mean) @ mean for part, mean in zip(data.rounding_covariances(), means)]
+        is_same = first in moments and [part.shape for part in added] == [part.shape for part in moments[first]]
+        moments[first] = [*map(np.add, added, moments[first])] if is_same else added
     for first, covariances in moments.items():
         stored = {op: kept for op in groups[first] if (kept := plan.constants.get(Use(op, 1))) and kept.params}
         is_alike = len({(kept.params, kept.format, op.kind) for op, kept in stored.items()}) == 1
         # An earlier graph may have rounded them.
         if is_alike and stored[first].values.dtype.kind == "f":
             with suppress(np.linalg.LinAlgError, OverflowError):
-                weights = rounded(first, as_matrices(first, first.input(1).values), plan, covariances)
+                weights = rounded(first, as_matrices(first, first.input(1).values), plan, covariances, steps)
                 plan.constants |= ChainMap(*(_with_bias(op, plan, weights, bias_of(op, _slots(op))) for op in stored))
 
 
@@ -136,16 +141,21 @@ def _fold(op: Op, slots: Weighted, plan: Plan, stream: Stream, cached: CachedAct
 
 
 def _refit(
-    op: Op, plan: Plan, data: LayerData, keeps_weights: bool, effect: np.ndarray | None
+    op: Op, plan: Plan, data: LayerData, keeps_weights: bool, output_hessian: np.ndarray | None, steps: Collection[Step]
 ) -> dict[Use, StoredConstant]:
     planned, slots = plan.constants[Use(op, 1)], _slots(op)
     original, bias = as_matrices(op, op.input(slots.weights).values), bias_of(op, slots)
     bias = (np.zeros_like(original[..., 0]) if bias is None else bias).reshape(len(original), 1, -1)
     if not keeps_weights:
         # Refitting a depthwise layer's few weights, channel by channel, costs more than it gains.
-        only_rounds = layout_of(op) == "depthwise" or (is_wide_conv(op) and not data.is_narrow)
-        weights, covariances = (original, data.rounding_covariances()) if only_rounds else data.refit(original, bias)
-        planned = rounded(op, weights, plan, covariances, effect)
+        only_rounds = layout_of(op) == "depthwise" or (is_wide_conv(op) and not data.has_4_bits)
+        if only_rounds or Step.WEIGHT_REFIT not in steps:
+            weights, covariances = original, data.rounding_covariances()
+        else:
+            weights, covariances = data.refit(original, bias)
+        planned = rounded(op, weights, plan, covariances, steps, output_hessian)
+    if Step.BIAS_CORRECTION not in steps:
+        return _with_bias(op, plan, planned, bias_of(op, slots))
     assert planned.params is not None
     weights = as_matrices(op, planned.params.dequantize(planned.codes()))
     return _with_bias(op, plan, planned, data.corrected_bias(weights, original, bias).reshape(-1))

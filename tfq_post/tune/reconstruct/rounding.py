@@ -1,6 +1,6 @@
 """Rounding weights so that the layer's output, not each weight, changes least.
 
-The cost of an error e in a row of weights is e H e', with H the covariance of the layer's inputs.
+The cost of an error e in a row of weights is e H e', with H the Hessian: the covariance of the layer's inputs.
 Weights are [groups, outputs, inputs], and H is [groups, inputs, inputs].
 """
 

@@ -1,4 +1,4 @@
-"""What a product reads: each channel is centred and scaled, and then blocks of them are rotated into each other."""
+"""What a product reads: each channel is centred and scaled (SmoothQuant), and then blocks are rotated (QuaRot)."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,14 +34,16 @@ def not_too_narrow(widths: np.ndarray) -> np.ndarray:
     return np.maximum(widths, max(_NARROWEST * np.median(widths), 1e-4 * widths.max(), 1e-12))
 
 
-def balanced_inputs(graph: Graph, layers: Iterable[Op], cache: Mapping[Tensor, CachedActivation]) -> Iterator[Balanced]:
+def balanced_inputs(
+    graph: Graph, layers: Iterable[Op], cache: Mapping[Tensor, CachedActivation], rotates: bool = True
+) -> Iterator[Balanced]:
     """Between two products, ordinary equalization does this with no further ops."""
     patterns, readers = Patterns(Model([graph])), defaultdict(list)
     for op in layers:
         readers[op.input(0)].append(op)
     for tensor, ops in readers.items():
         makers = [op for op in patterns.origins(tensor).values() if op and not hands_on(op)]
-        block = _block_for(tensor, ops)
+        block = _block_for(tensor, ops) if rotates else 0
         if tensor in cache and makers and (block or not all(spec_of(op).weighted for op in makers)):
             yield Balanced(ops, _rescaling(tensor, ops, cache[tensor], block), block)
 
@@ -62,7 +64,7 @@ def _block_for(tensor: Tensor, readers: list[Op]) -> int:
 def rotation_block(width: int, most: int) -> int:
     """The largest power of two up to `most` that divides the width, or 0 if that is too small to help."""
     block = min(_LARGEST_BLOCK, width & -width, 2 ** (max(most, 1).bit_length() - 1))
-    return block * (block >= _SMALLEST_BLOCK)
+    return block if block >= _SMALLEST_BLOCK else 0
 
 
 def _rescaling(tensor: Tensor, readers: list[Op], cached: CachedActivation, block: int) -> Rescaling:
@@ -73,9 +75,9 @@ def _rescaling(tensor: Tensor, readers: list[Op], cached: CachedActivation, bloc
         shift, widths = rows.mean(0), rows.std(0)
     else:
         lows, highs = cached.channel_ends(tensor.size // tensor.shape[-1], 255)
-        shift = (lows + highs) / 2 * (not any(map(is_padded, readers)))
+        shift = np.zeros_like(lows) if any(map(is_padded, readers)) else (lows + highs) / 2
         widths = np.maximum(highs - shift, shift - lows)
     squares = [per_channel_pair(op, np.square(op.input(1).values), np.add) for op in readers]
-    importance = np.sqrt(sum(own.sum(0) if own.ndim > 1 else own.reshape(len(widths), -1).sum(1) for own in squares))
+    importance = np.sqrt(sum(s.sum(0) if s.ndim > 1 else s.reshape(len(widths), -1).sum(1) for s in squares))
     factor = np.sqrt(not_too_narrow(importance) / (widths := not_too_narrow(widths)))
     return Rescaling((factor / (factor * widths).max()).astype(np.float32), shift.astype(np.float32))

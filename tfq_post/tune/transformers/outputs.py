@@ -1,4 +1,4 @@
-"""What a product writes: each channel fills the 8-bit range, and the few widest are computed apart."""
+"""What a product writes: each channel fills the 8-bit range, and a few outlier channels are computed apart."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -19,15 +19,15 @@ _FAR_WIDER = 3  # than the median channel
 _MOST_SPLIT_OFF, _WORTH_SPLITTING = 1 / 24, 0.2  # shares of the layer's work, and of its outputs' rounding noise
 
 
-class Narrowed(NamedTuple):
+class ScaledOutput(NamedTuple):
     op: Op
     rescaling: Rescaling
-    widest: np.ndarray  # the channels to split off
+    outliers: np.ndarray  # the channels to split off
 
 
-def narrowed_outputs(
-    graph: Graph, layers: Iterable[Op], cache: Mapping[Tensor, CachedActivation]
-) -> Iterator[Narrowed]:
+def scaled_outputs(
+    graph: Graph, layers: Iterable[Op], cache: Mapping[Tensor, CachedActivation], splits_off: bool
+) -> Iterator[ScaledOutput]:
     """Weights have a scale for each channel that they write, so this costs them nothing."""
     patterns = Patterns(Model([graph]))
     for op in layers:
@@ -37,13 +37,13 @@ def narrowed_outputs(
             continue
         ends = cache[tensor].channel_ends(tensor.size // tensor.shape[-1], _STEPS)
         lows, highs = np.clip(ends, *visible_range(tensor, patterns.uses))
-        shift = (lows + highs) / 2 * (op.activation == "NONE")
+        shift = (lows + highs) / 2 if op.activation == "NONE" else np.zeros_like(lows)
         reach = not_too_narrow(highs - shift)
-        weights = op.input(1)
-        most = int(_MOST_SPLIT_OFF * weights.size / sum(weights.shape)) * (layout_of(op) == "dense")
+        weights, can_split = op.input(1), splits_off and layout_of(op) == "dense"
+        most = int(_MOST_SPLIT_OFF * weights.size / sum(weights.shape)) if can_split else 0
         order = np.argsort(-reach)[:most]
-        widest = np.sort(order[reach[order] > _FAR_WIDER * np.median(reach)])
-        if np.square(reach[widest]).sum() < _WORTH_SPLITTING * np.square(reach).sum():
-            widest = widest[:0]
-        shift[widest], reach[widest] = 0, np.median(reach)
-        yield Narrowed(op, Rescaling((1 / reach).astype(np.float32), shift.astype(np.float32)), widest)
+        outliers = np.sort(order[reach[order] > _FAR_WIDER * np.median(reach)])
+        if np.square(reach[outliers]).sum() < _WORTH_SPLITTING * np.square(reach).sum():
+            outliers = outliers[:0]
+        shift[outliers], reach[outliers] = 0, np.median(reach)
+        yield ScaledOutput(op, Rescaling((1 / reach).astype(np.float32), shift.astype(np.float32)), outliers)

@@ -1,4 +1,4 @@
-"""How an error e in a layer's output channels harms the model's outputs: by about e G e', with G the layer's effect.
+"""How an error e in a layer's output channels harms the model's outputs: by about e G e', with G its output Hessian.
 
 G is carried back from the outputs, op by op, taking each op's slopes to be independent of all the others.
 """
@@ -22,27 +22,27 @@ _TEMPERATURE = 2  # unseen samples have other near ties than these
 Cache = Mapping[Tensor, CachedActivation]
 
 
-def output_effects(graph: Graph, cache: Cache) -> dict[Op, np.ndarray]:
+def output_hessians(graph: Graph, cache: Cache) -> dict[Op, np.ndarray]:
     known = {tensor: cached for tensor, cached in cache.items() if tensor.shape[-1] <= _WIDEST}
     shares = {op.output for op in graph.ops if spec_of(op).normalizes == "row"}
     reaching = {tensor: _at_output(known[tensor], tensor in shares) for tensor in graph.outputs if tensor in known}
-    effects = {}
+    hessians = {}
     for op in (op for op in reversed(graph.ops) if op.outputs):
         found = [reaching.pop(tensor) for tensor in op.outputs if tensor in reaching]
         if not found and not (weighted_slots(op) and op.output in known):
             continue
-        effect = found[0] if found else _even(op.output)
+        hessian = found[0] if found else _even(op.output)
         with np.errstate(all="ignore"):
             if op.clamp and op.output in known:
                 rows = known[op.output].some_rows(_ROWS)
-                effect = effect * _moments((rows > op.clamp.low) & (rows < op.clamp.high))
-            if not 0 < np.trace(effect) < np.inf:
+                hessian = hessian * _moments((rows > op.clamp.low) & (rows < op.clamp.high))
+            if not 0 < np.trace(hessian) < np.inf:
                 continue
             if weighted_slots(op):
-                effects[op] = effect
+                hessians[op] = hessian
             for source in filter(known.__contains__, op.operands):
-                reaching[source] = reaching.get(source, 0) + _passed_back(op, source, effect, cache)
-    return effects
+                reaching[source] = reaching.get(source, 0) + _passed_back(op, source, hessian, cache)
+    return hessians
 
 
 def _at_output(cached: CachedActivation, is_shares: bool) -> np.ndarray:
@@ -54,30 +54,30 @@ def _at_output(cached: CachedActivation, is_shares: bool) -> np.ndarray:
     return np.diag(np.float32(weights))
 
 
-def _passed_back(op: Op, source: Tensor, effect: np.ndarray, cache: Cache) -> np.ndarray:
+def _passed_back(op: Op, source: Tensor, hessian: np.ndarray, cache: Cache) -> np.ndarray:
     spec, width = spec_of(op), source.shape[-1]
     if weighted_slots(op) and layout_of(op) != "depthwise" and op.input(1).shape[-1] == width:
-        taps = op.input(1).values.reshape(len(effect), -1, width).swapaxes(0, 1)
-        together, *apart = (tap.T @ (effect @ tap) for tap in ([taps.sum(0), *taps] if len(taps) > 1 else taps))
+        taps = op.input(1).values.reshape(len(hessian), -1, width).swapaxes(0, 1)
+        together, *apart = (tap.T @ (hessian @ tap) for tap in ([taps.sum(0), *taps] if len(taps) > 1 else taps))
         return _COHERENCE * together + (1 - _COHERENCE) * sum(apart) if apart else together
-    if width != len(effect) or (spec.multiplies_matrices and layout_of(op) != "depthwise"):
-        return _even(source) * (np.trace(effect) / width)
+    if width != len(hessian) or (spec.multiplies_matrices and layout_of(op) != "depthwise"):
+        return _even(source) * (np.trace(hessian) / width)
     if weighted_slots(op):
         rows = op.input(1).values.reshape(-1, width)
-        return effect * (_COHERENCE * np.outer(rows.sum(0), rows.sum(0)) + (1 - _COHERENCE) * rows.T @ rows)
+        return hessian * (_COHERENCE * np.outer(rows.sum(0), rows.sum(0)) + (1 - _COHERENCE) * rows.T @ rows)
     if spec.normalizes == "row":
         shares = softmax(cache[source].some_rows(_ROWS) / _TEMPERATURE, -1)
-        return (np.diag(shares.mean(0)) - _moments(shares)) * (np.trace(effect) / width)
+        return (np.diag(shares.mean(0)) - _moments(shares)) * (np.trace(hessian) / width)
     if spec.function:
         rows = cache[source].some_rows(_ROWS)
-        return effect * _moments((spec.function(rows + _NUDGE) - spec.function(rows - _NUDGE)) / (2 * _NUDGE))
+        return hessian * _moments((spec.function(rows + _NUDGE) - spec.function(rows - _NUDGE)) / (2 * _NUDGE))
     if spec.commutes is Commutes.GATES:
         other = op.input(int(op.input(0) == source))
         if other in cache:
-            return effect * _moments(cache[other].some_rows(_ROWS))
+            return hessian * _moments(cache[other].some_rows(_ROWS))
         if other.is_constant:
-            return effect * _moments(other.values.reshape(-1, *other.shape[-1:] or (1,)))
-    return effect
+            return hessian * _moments(other.values.reshape(-1, *other.shape[-1:] or (1,)))
+    return hessian
 
 
 def _even(tensor: Tensor) -> np.ndarray:

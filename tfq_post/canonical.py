@@ -1,0 +1,87 @@
+"""The passes that put a float graph in the form that quantizes best, in their order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tfq_post.data.splits import Split
+from tfq_post.frontend.description import describe
+from tfq_post.graph.model import Model, Op
+from tfq_post.graph.names import label_by_tensor_names
+from tfq_post.graph.slices import downstream, runnable
+from tfq_post.graph.verify import verify
+from tfq_post.ops.spec import Role
+from tfq_post.ops.table import has_role, spec_of
+from tfq_post.ops.targets import default_port_type, target_for
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
+from tfq_post.transform.canonicalize.fold_constants import fold_constants, fold_float16
+from tfq_post.transform.canonicalize.fold_fake_quant import fold_fake_quant
+from tfq_post.transform.canonicalize.fuse import fuse
+from tfq_post.transform.canonicalize.inline_composites import inline_composites
+from tfq_post.transform.canonicalize.integer_ids import drop_negative_ids, retype_id_inputs
+from tfq_post.transform.canonicalize.prune import prune
+from tfq_post.transform.canonicalize.rewrite_ops import rewrite_ops
+from tfq_post.transform.canonicalize.share_differences import share_differences
+from tfq_post.transform.canonicalize.static_loops import simplify_loops
+from tfq_post.transform.canonicalize.upsampling import tiles_to_resize
+
+
+def normalized(source: Model, recipe: Recipe) -> Model:
+    """The passes that settle what the inputs are."""
+    model, target = source.clone(), target_for(recipe)
+    label_by_tensor_names(model)
+    for tensor in (tensor for entry in model.entries for tensor in entry.graph.inputs):
+        if target.static_shapes and tensor.signature and -1 not in tensor.signature[1:]:
+            tensor.signature = None  # an open batch size becomes the stored one
+    inline_composites(model)
+    fold_float16(model)
+    fold_fake_quant(model, keep_ranges=recipe.is_integer)
+    if default_port_type(recipe) != "float":
+        retype_id_inputs(model)
+    verify(model)
+    return model
+
+
+def simplified(model: Model, splits: Sequence[Split], recipe: Recipe) -> Model:
+    """The passes that need true shapes, and so a sample. They edit `model`."""
+    target = target_for(recipe)
+    missing = [op for op in model.ops() if has_role(op, Role.CUSTOM) and not is_registered(op)]
+    _settle_shapes(replace(model, unrunnable=_blocked_by(missing, model)), splits)
+    settled = set(model.tensors())
+    if fold_constants(model, evaluate):
+        fold_fake_quant(model, keep_ranges=recipe.is_integer)
+    drop_negative_ids(model, target)
+    tiles_to_resize(model)
+    simplify_loops(model, target)
+    if recipe.is_integer:
+        share_differences(model)
+        rewrite_ops(model, lambda op: not target.takes(op, recipe.scheme))
+    prune(model)
+    fuse(model, kept={tensor for tensor in model.tensors() if tensor.name in recipe.pinned})
+    model.unrunnable = _blocked_by(missing, model)
+    # A rewrite knows which of its new tensors' axes are open, but not their sizes.
+    if any(tensor.is_dynamic and tensor not in settled for tensor in model.tensors()):
+        _settle_shapes(model, splits)
+    verify(model)
+    describe(model, recipe)
+    return model
+
+
+def _blocked_by(missing: list[Op], model: Model) -> Mapping[Op, str]:
+    reason = "it follows the custom op {!r}, which cannot be run to calibrate it"
+    return {op: reason.format(missing[0].custom_code) for op in downstream(model, missing)}
+
+
+def _settle_shapes(model: Model, splits: Sequence[Split]) -> None:
+    """Stored shapes can be stale. LiteRT recomputes them, but other runtimes trust them."""
+    for entry, split in zip(runnable(model).entries, splits):
+        graph, example = entry.graph, (split.calibration or split.validation)[0]
+        must_run = any(t.is_dynamic for t in graph.inputs) or any(spec_of(op).shapes_at_run_time for op in graph.ops)
+        runs = must_run and not any(has_role(op, Role.INITIALIZER) for op in graph.ops)
+        open_axes = {axis for t in graph.inputs for axis, size in enumerate(t.signature or ()) if size < 0}
+        for tensor, shape in true_shapes(graph, example.filled(graph.inputs) if runs else None).items():
+            signature = tensor.signature if must_run and len(tensor.signature or ()) == len(shape) else None
+            # Old converters left every size open when only the batch was.
+            if signature and open_axes == {0} and signature[0] < 0:
+                signature = (-1, *shape[1:])
+            tensor.shape, tensor.signature = shape, signature

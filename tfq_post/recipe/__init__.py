@@ -1,0 +1,1 @@
+"""The recipe: a typed record of every decision that leads to a file."""

@@ -1,0 +1,119 @@
+"""The repair: the default's own goal, where the all-integer file is poor."""
+
+from collections.abc import Collection, Sequence
+
+from tfq_post.data.splits import Split
+from tfq_post.evaluate.budget import caution
+from tfq_post.evaluate.comparison import Comparison
+from tfq_post.evaluate.evaluator import Evaluator
+from tfq_post.evaluate.verdict import is_doubtful
+from tfq_post.graph.model import Op
+from tfq_post.graph.names import ports_of
+from tfq_post.ops.regions import Regions
+from tfq_post.ops.spec import Role
+from tfq_post.ops.table import has_role
+from tfq_post.plan.plan import FLOAT_CHOICE
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.search.accuracy import raise_layers
+from tfq_post.search.goal import AS_GOOD, AccuracyGoal, SizeLimits, Trial
+from tfq_post.search.ladder import Ladder
+from tfq_post.search.outcome import Outcome, Precisions, Selection
+from tfq_post.search.sensitivity import MOST_MEASURED
+from tfq_post.search.space import SearchSpace
+from tfq_post.tune.candidate import Candidate
+
+AIM = 25.0  # dB on the worst output, in its task's terms: well clear of poor
+_ENOUGH_TO_TELL = 160  # samples
+# Unless the file is still poor, only layers that add less than one of these rise, and it stays well below its input.
+_SMALL_BYTES, _SMALL_SHARE, _WELL_BELOW = 1 << 17, 0.005, 0.75
+_FEW_BYTES = 2048  # which a file that is already near its input's size may still grow by
+_LEAST_MISS = 2.0  # of a file that is poor or unrepaired, so that other forms are tried
+
+
+def find_fault(candidate: Candidate, evaluator: Evaluator, splits: Sequence[Split]) -> Comparison | None:
+    """The comparison that shows the file to be poor, if it is."""
+    verdict = evaluator.score(candidate.testable, [split.for_verdict() for split in splits], with_metric=True)
+    if not verdict.is_poor and sum(len(split.held_out) for split in splits) < _ENOUGH_TO_TELL:
+        is_fragile = any(ops for _, ops in Regions(candidate.model).known(whole_blocks=False))
+        if any(is_doubtful(output, is_fragile) for output in verdict.outputs):
+            verdict = evaluator.score(candidate.testable, [split.for_verdict(_ENOUGH_TO_TELL) for split in splits])
+    return verdict if verdict.is_poor else None
+
+
+class Repair(AccuracyGoal):
+    """Nobody asked for it, so it never makes the file larger than its input or slower than float."""
+
+    title, chosen_by = "Repairing", "repair"
+    tolerance, port_share, ends_with_every_step = AS_GOOD, 0.5, False
+
+    def __init__(self, fault: Comparison, input_bytes: int, evaluator: Evaluator, splits: Sequence[Split]) -> None:
+        super().__init__(evaluator, [split.for_search() for split in splits])
+        self.fault, self.input_bytes, self.undivided = fault, input_bytes, splits
+
+    def __str__(self) -> str:
+        return f"a repair, since {self.fault.problems[0]}"
+
+    def search(self, space: SearchSpace) -> Outcome:
+        return raise_layers(space, self)
+
+    def shortfall(self, comparison: Comparison) -> float:
+        return _shortfall(comparison, caution(comparison.task_uncertainty))
+
+    def port_shortfall(self, comparison: Comparison) -> float:
+        """With no margin: a wider port changes the user's program, so it takes clear evidence."""
+        return _shortfall(comparison, margin=1.0)
+
+    def is_missed_by(self, trial: Trial) -> bool:
+        # The unrepaired file is known to be poor, whatever these samples say.
+        return trial.is_poor or not trial.outcome.changed
+
+    def miss(self, outcome: Outcome) -> float:
+        trial = self.tried(outcome)
+        return max(trial.shortfall, _LEAST_MISS) if self.is_missed_by(trial) else 0.0
+
+    def admits(self, outcome: Outcome) -> bool:
+        return outcome.size <= self.input_bytes
+
+    def most_measured(self, recipe: Recipe) -> int:
+        # The mixed form's only step is int16 products, which are too slow to give to every layer.
+        return MOST_MEASURED if recipe.form.mixed else 0
+
+    def protected_ops(self, start: Candidate) -> Collection[Op]:
+        """Those whose ranges the user pinned, or training learned."""
+        model = start.model
+        pinned = start.ranges.pinned.keys() - {port.tensor for port in ports_of(model)}
+        learned = {t for op in model.ops() if has_role(op, Role.FAKE_QUANT) for t in op.operands + op.outputs}
+        learned |= {tensor for tensor in model.tensors() if tensor.learned_step is not None}
+        return [op for op in model.ops() if pinned & {*op.outputs} or learned & {*op.operands, *op.outputs}]
+
+    def modest_limits(self, trial: Trial, space: SearchSpace) -> SizeLimits | None:
+        well_below = max(_WELL_BELOW * self.input_bytes, trial.outcome.size + _FEW_BYTES)
+        return SizeLimits(
+            layer_bytes=max(_SMALL_BYTES, _SMALL_SHARE * self.input_bytes),
+            file_bytes=min(well_below, self.limits(space).file_bytes),
+        )
+
+    def limits(self, space: SearchSpace) -> SizeLimits:
+        return SizeLimits(file_bytes=max(self.input_bytes, space.start.size))
+
+    def is_quick_enough(self, raised: Precisions, space: SearchSpace) -> bool:
+        """No slower than float by the cost table, or than the unrepaired file if that already is."""
+        costs, choices = space.costs, space.choices(raised)
+        in_float = costs.total_time(dict.fromkeys(choices, FLOAT_CHOICE))
+        return costs.total_time(choices) <= max(in_float, costs.start_time)
+
+    def with_further_steps(self, raised: Precisions, ladder: Ladder) -> Precisions:
+        """Those that cost next to nothing, since a repair has no exact aim to stop at."""
+        more = ladder.with_free_steps(raised)
+        return more if self.is_quick_enough(more, ladder.space) else raised
+
+    def conclude(self, start: Outcome, best: Outcome) -> Selection:
+        if not best.changed:
+            return Selection(best, self.undivided)
+        unrepaired = self.evaluator.score(start.candidate.testable, [split.for_report for split in self.splits])
+        return Selection(best, self.splits, fault=self.fault, unrepaired=unrepaired)
+
+
+def _shortfall(comparison: Comparison, margin: float) -> float:
+    ratio = 10 ** ((AIM - comparison.task_sqnr) / 10) * margin
+    return ratio + 1 if comparison.is_poor else ratio

@@ -1,0 +1,109 @@
+"""The recipes that a search can reach from one starting point, and the files that they give."""
+
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from tfq_post.build import approximate
+from tfq_post.evaluate.arena import arena_of
+from tfq_post.graph.model import Op
+from tfq_post.graph.names import Port, is_state, ops_by_name, resolve_layers, resolve_state
+from tfq_post.ops.layers import ops_by_layer
+from tfq_post.ops.targets import target_for
+from tfq_post.plan.assignment import asked_precisions, port_entries, with_port_types, with_precisions
+from tfq_post.plan.plan import Choice
+from tfq_post.plan.planner import Planner
+from tfq_post.recipe.entries import Chooser, DataType, Precision
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.search.costs import Costs
+from tfq_post.search.guard import Guard
+from tfq_post.search.outcome import Outcome, Precisions
+from tfq_post.tune.candidate import Candidate
+
+
+class SearchSpace:
+    """`recipe` with other precisions for its `free` layers, and with the `widened` ports. `start` is its own file."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        start: Outcome,
+        guard: Guard,
+        chosen_by: Chooser,
+        protected: Collection[Op] = (),
+        max_arena: int | None = None,
+    ) -> None:
+        self.recipe, self.start, self.target, self.max_arena = recipe, start, target_for(recipe), max_arena
+        self.model, self._guard, self._chosen_by = start.candidate.model, guard, chosen_by
+        choices = start.candidate.plan.choices
+        self.costs = Costs(self.model, choices, recipe)
+        self.layers = ops_by_layer(self.model, among=choices)
+        settled, named = {*self._settled_ops(), *self.model.unrunnable, *protected}, ops_by_name(self.model)
+        self.free = [name for name in self.layers if settled.isdisjoint(named[name])]
+        self.widened: Mapping[Port, DataType] = {}
+        self._arenas: dict[bytes, int] = {}
+
+    def _settled_ops(self) -> list[Op]:
+        """Those whose precision was chosen before this search. The mixed form and small layers are only defaults."""
+        return [
+            op
+            for op, precision in asked_precisions(self.model, self.recipe.layers).items()
+            if precision != Precision()
+            and not precision.products
+            and self.recipe.layers[op.layer].chosen_by != "small_layers"
+        ]
+
+    def with_widened(self, ports: Mapping[Port, DataType]) -> "SearchSpace":
+        """The same space, in which every file has these ports in these types."""
+        space = copy.copy(self)
+        space.widened = ports
+        return space
+
+    def choices(self, changed: Precisions) -> dict[Op, Choice]:
+        """How each op would run."""
+        return Planner(self._with_layers(changed)).choose(self.model, self.start.candidate.ranges)
+
+    def build(self, changed: Precisions) -> Outcome:
+        """The file, tuned for these precisions."""
+        if not changed and not self.widened:
+            return self.start
+        return replace(self._guard.build(self._recipe_with(changed)), changed=changed, widened=self.widened)
+
+    def quick(self, changed: Precisions, tuned: Candidate) -> Candidate:
+        """A stand-in for the file that `build` gives, which reuses the weights of one that is tuned already."""
+        return approximate(tuned, self._recipe_with(changed))
+
+    def fits_arena(self, candidate: Candidate) -> bool:
+        if self.max_arena is None:
+            return True
+        if candidate.content not in self._arenas:
+            self._arenas[candidate.content] = arena_of(candidate.shipped, self.target)
+        return self._arenas[candidate.content] <= self.max_arena
+
+    def _with_layers(self, changed: Precisions) -> Recipe:
+        return with_precisions(self.recipe, self.model, resolve_layers(self.model, changed), self._chosen_by)
+
+    def _recipe_with(self, changed: Precisions) -> Recipe:
+        recipe = self._with_layers(changed)
+        if not recipe.is_integer or recipe.io == "float":
+            return recipe
+        return with_port_types(recipe, self.model, {**self._ports_to_hold(self.choices(changed)), **self.widened})
+
+    def _ports_to_hold(self, choices: Mapping[Op, Choice]) -> dict[Port, DataType]:
+        """The ports that would follow their changed neighbours into another type, each with the type that it had."""
+        before, feedback = self.start.candidate.plan, resolve_state(self.model, self.recipe.state)
+        stated, held = port_entries(self.model, self.recipe), {}
+        for port, dtype in before.port_types.items():
+            beside = [op for op in self._neighbours(port) if op in choices]
+            changed = [choices[op] for op in beside if choices[op].types != before.choices[op].types]
+            follows = is_state(port, self.model, feedback) or not all(choice.is_integer for choice in changed)
+            # The planner itself keeps an 8-bit port beside dynamic and weight-only ops.
+            stays = dtype in ("int8", "uint8") and self.recipe.scheme == "int8" and all(c.kernel for c in changed)
+            if changed and follows and not stays and port not in stated:
+                held[port] = dtype
+        return held
+
+    def _neighbours(self, port: Port) -> list[Op]:
+        if port.role == "input":
+            return [use.user for use in self.costs.uses[port.tensor] if isinstance(use.user, Op)]
+        return [producer] if (producer := self.costs.producers.get(port.tensor)) else []
