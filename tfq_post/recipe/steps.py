@@ -21,6 +21,7 @@ class Step(str, Enum):
     DATA_FREE_ROUNDING = "data_free_rounding"
     WEIGHT_REFIT = "weight_refit"
     SCALE_SEARCH = "scale_search"
+    FEW_WEIGHT_SCALES = "few_weight_scales"
     GPTQ = "gptq"
     CHANNEL_FEEDBACK = "channel_feedback"
     BIAS_CORRECTION = "bias_correction"
@@ -43,6 +44,13 @@ PLAN_STEPS = frozenset(Step) - MIXED_FORM_STEPS
 RANGE_STEPS = frozenset({Step.EQUALIZATION, Step.CHANNEL_SHIFTS, Step.RECTIFIER_RESCALING, Step.RANGE_SEARCH})
 # These go through the layers in turn, on what the quantized layers before each really produce.
 LAYERWISE_STEPS = frozenset(
-    {Step.WEIGHT_REFIT, Step.SCALE_SEARCH, Step.GPTQ, Step.CHANNEL_FEEDBACK, Step.BIAS_CORRECTION}
+    {
+        Step.WEIGHT_REFIT,
+        Step.SCALE_SEARCH,
+        Step.FEW_WEIGHT_SCALES,
+        Step.GPTQ,
+        Step.CHANNEL_FEEDBACK,
+        Step.BIAS_CORRECTION,
+    }
 )
 STEPS_ON_SAMPLES = frozenset(Step) - {Step.DATA_FREE_ROUNDING}

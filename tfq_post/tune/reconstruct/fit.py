@@ -18,8 +18,6 @@ from tfq_post.tune.reconstruct.ridge import Map, damped, damping, regress
 # A ridge, as a multiple of inputs / rows: rounding must not hide its errors where these rows merely happen to be blind.
 _ROUNDING_RIDGE, _LEAST_RIDGE = 0.2, 0.002
 _LONGEST_RUN, _LONGEST_4_BIT_RUN = 576, 2304  # of inputs that are rounded together; the work grows with its square
-# A clamped output has no residual, so regression goes only part of the way. The step grows by this power of the share.
-_UNCLAMPING, _LEAST_SHARE = np.float32(0.6), np.float32(0.2)
 _RAREST_SHARE = 0.02  # of unclamped outputs; dividing by less would amplify noise
 
 
@@ -90,10 +88,8 @@ class LayerData:
 
     def refit(self, weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Better float weights, and the covariances under which to round them."""
-        residuals, matters = zip(*self.map(lambda fold: fold.residuals(weights, bias), self.folds))
+        residuals = list(self.map(lambda fold: fold.residuals(weights, bias)[0], self.folds))
         change, covariance = regress([fold.inputs for fold in self.folds], residuals, self.map)
-        if self.has_4_bits:
-            change = change / np.maximum(matters[0].mean(1, np.float32), _LEAST_SHARE)[..., None] ** _UNCLAMPING
         return weights + change, self.rounding_covariances(covariance)
 
     def corrected_bias(self, weights: np.ndarray, original: np.ndarray, bias: np.ndarray) -> np.ndarray:

@@ -73,7 +73,7 @@ def rounded(
     if Step.GPTQ not in tuning:
         # With no correlations to go by, each weight is rounded to its nearest code.
         covariances = [part * np.eye(part.shape[-1], dtype=np.float32) for part in covariances]
-    params, trials = _scale_trials(op, weights, plan, covariances, searches=Step.SCALE_SEARCH in tuning)
+    params, trials = _scale_trials(op, weights, plan, covariances, tuning)
     steps = np.stack([_steps_like(weights, trial) for trial in trials], 1)
     rounding, part_count = _Rounding(covariances, params), math.ceil(weights.size / _VALUES_AT_ONCE)
     if params.axis is None and len(trials) > 1:
@@ -90,15 +90,15 @@ def rounded(
 
 
 def _scale_trials(
-    op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.ndarray], searches: bool
+    op: Op, weights: np.ndarray, plan: Plan, covariances: Sequence[np.ndarray], tuning: Collection[Step]
 ) -> tuple[Params, list[Params]]:
     """The best scales for nearest rounding, and those around them at which to try GPTQ."""
-    if not searches:
+    if Step.SCALE_SEARCH in tuning:
+        params = searched_params(op, weights, plan, np.concatenate([diagonal(part) for part in covariances], -1))
+    else:
         params = weight_params(op.input(1).with_values(as_weights(op, weights)), _format(op, plan))
         params = _allowed(op, params, params.scale, plan)
-        return params, [params]
-    params = searched_params(op, weights, plan, np.concatenate([diagonal(part) for part in covariances], -1))
-    trials = [_allowed(op, params, params.scale * factor, plan) for factor in _trial_factors(weights, params)]
+    trials = [_allowed(op, params, params.scale * factor, plan) for factor in _trial_factors(weights, params, tuning)]
     return params, trials or [params]
 
 
@@ -160,12 +160,13 @@ class _Rounding:
         return np.take_along_axis(codes.reshape(groups, trials, outputs, -1), best[:, None, :, None], 1)[:, 0], best
 
 
-def _trial_factors(weights: np.ndarray, params: Params) -> Sequence[float]:
+def _trial_factors(weights: np.ndarray, params: Params, tuning: Collection[Step]) -> Sequence[float]:
     """Error feedback moves the best scale, and only rounding at a scale shows its true cost."""
-    if params.dtype == "int4" and not params.block:
+    if Step.SCALE_SEARCH in tuning and params.dtype == "int4" and not params.block:
         count = int(np.clip(_TRIAL_WORK / (weights.size * weights.shape[-1]), _FEWEST_TRIALS, _MOST_TRIALS))
         return np.geomspace(*_TRIAL_SPAN, 2 * count + 1)[1::2].tolist()
-    if params.dtype == "int8" and params.axis is not None and weights.shape[-1] <= _FEW_WEIGHTS:
+    has_few_weights = params.axis is not None and weights.shape[-1] <= _FEW_WEIGHTS
+    if Step.FEW_WEIGHT_SCALES in tuning and params.dtype == "int8" and has_few_weights:
         return np.geomspace(*_LUCKY_SPAN, _LUCKY_TRIALS).tolist()
     return []
 

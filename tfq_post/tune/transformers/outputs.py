@@ -7,7 +7,6 @@ import numpy as np
 
 from tfq_post.calibrate.cache import CachedActivation
 from tfq_post.graph.model import Graph, Model, Op, Tensor
-from tfq_post.ops.curves import visible_range
 from tfq_post.ops.patterns import Patterns
 from tfq_post.ops.table import layout_of, spec_of
 from tfq_post.transform.canonicalize.rescale_channels import Rescaling
@@ -35,8 +34,7 @@ def scaled_outputs(
         is_direct = all(not isinstance(reader, Op) or spec_of(reader).weighted for reader in readers)
         if is_direct or tensor not in cache or op.activation not in ("NONE", "RELU"):
             continue
-        ends = cache[tensor].channel_ends(tensor.size // tensor.shape[-1], _STEPS)
-        lows, highs = np.clip(ends, *visible_range(tensor, patterns.uses))
+        lows, highs = cache[tensor].channel_ends(tensor.size // tensor.shape[-1], _STEPS)
         shift = (lows + highs) / 2 if op.activation == "NONE" else np.zeros_like(lows)
         reach = not_too_narrow(highs - shift)
         weights, can_split = op.input(1), splits_off and layout_of(op) == "dense"
