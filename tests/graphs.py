@@ -144,6 +144,11 @@ def quantize(model, data=None, **options):
         return tfq_post.quantize(model, data, **options)
 
 
+def without_steps(steps, model, data, **options):
+    """The file of the run's own recipe, with these steps of tuning switched off."""
+    return quantize(model, data, recipe=quantize(model, data, **options).recipe.without_steps(steps)).content
+
+
 def run(content, inputs, kernels="xnnpack"):
     """Real-valued outputs, each with samples first. `inputs` is an array, or a list of one per input."""
     interpreter = Interpreter(model_content=content, experimental_op_resolver_type=KERNELS[kernels])

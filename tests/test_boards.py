@@ -18,7 +18,7 @@ from tfq_post.graph.read import read_model
 from tfq_post.graph.schema import ACTIVATION_CODES
 from tfq_post.ops import ethos_u, micro
 from tfq_post.ops.table import OPS, is_grouped, rank
-from tfq_post.options import ETHOS_U_CONFIGURATIONS
+from tfq_post.ops.targets import TARGETS
 
 
 def fitted(content, x, target="tflm", **options):
@@ -116,7 +116,7 @@ def test_the_npu_tables_are_velas_own(tmp_path):
     beyond_micro = (set(re.findall(r"^\| (\w+) ", table, re.M)) & set(OPS)) - micro.INT8_KERNELS
     assert beyond_micro == ethos_u.NPU_KERNELS["int8"] | {"RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "TILE"}
     usage = subprocess.check_output([*command, "--help"], text=True)
-    assert set(re.findall(r"ethos-u\d+-\d+", usage)) == set(ETHOS_U_CONFIGURATIONS)
+    assert set(re.findall(r"ethos-u\d+-\d+", usage)) == {target.accelerator for target in TARGETS.values()} - {""}
 
 
 @needs_vela

@@ -160,3 +160,39 @@ def test_sensitivity_does_not_read_the_source_file(tmp_path, monkeypatch):
     with path.open("r+b") as file:
         file.write(bytes(len(content)))
     assert report.sensitivity() == quantize(content, x, tune=False).report.sensitivity()
+
+
+@pytest.mark.parametrize("budget", [{"max_bytes": 12_500}, {"min_sqnr": 42}])
+def test_sensitivity_describes_the_file_that_ships(budget):
+    content, x = small_cnn()
+    found = quantize(content, x, validation_data=x, tune=False, **budget)
+    same = quantize(content, x, validation_data=x, tune=False, overrides=found.report.budget.overrides)
+    assert found.report.budget.overrides and same.content == found.content
+    errors = [{layer.name: layer.sqnr_alone for layer in each.report.sensitivity()} for each in (found, same)]
+    assert errors[0] == pytest.approx(errors[1], abs=2)
+
+
+@pytest.mark.parametrize("options", [{"target": "ethos-u"}, {"scheme": "uint8"}, {"scheme": "float16"}])
+def test_without_4_bit_weights_a_size_budget_is_simply_met_or_missed(options):
+    content, x = small_cnn()
+    usual = quantize(content, x, **options).content
+    met, missed = (quantize(content, x, max_bytes=len(usual) - less, **options) for less in (0, 1))
+    assert met.content == missed.content == usual
+    assert (met.report.budget.met, missed.report.budget.met) == (True, False)
+
+
+def test_a_missed_size_budget_does_not_ruin_the_file_for_a_few_bytes():
+    content, x = small_cnn()
+    smallest, missed = quantize(content, x, overrides={"*": "w4"}), quantize(content, x, max_bytes=1000)
+    assert len(missed.content) <= 1.02 * len(smallest.content)
+    assert worst_sqnr(content, missed.content, x) > worst_sqnr(content, smallest.content, x) + 3
+
+
+def test_ports_can_be_named_by_a_glob():
+    net = Net()
+    x = net.input(1, 8, name="x")
+    content, data = net.content(net.dense(x, 4, name="a"), net.dense(x, 4, name="b")), net.data()
+    ports = quantize(content, data, overrides={"output:b": "int16", "output:*": "float"}).report.ports
+    assert [port.dtype for port in ports] == ["int8", "float32", "int16"]
+    with pytest.raises(QuantizationError, match=r"'output:z\*' matches nothing"):
+        quantize(content, data, overrides={"output:z*": "float"})

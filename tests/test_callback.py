@@ -45,6 +45,8 @@ def test_fit_leaves_a_validated_file_and_nothing_else(tmp_path, capsys):
         ({"shceme": "int8"}, "Did you mean 'scheme'"),
         ({"data": X[:, :5]}, r"shape \(samples, 6\)"),
         ({"overrides": {"nope": "float"}}, "'nope' matches nothing"),
+        ({"max_drop": {"acuracy": 0.01}, "validation_data": (X, Y)}, "'acuracy' is no metric.*Did you mean 'accuracy'"),
+        ({"recipe": "missing.json"}, "Cannot read 'missing.json'"),
         ({"path": "."}, "is a folder"),
         ({"report": "report.pdf"}, "saved as .html"),
     ],

@@ -4,12 +4,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from graphs import Net, as_tensor, codes_of, ops_of, quantize, run, worst_sqnr
+from graphs import Net, as_tensor, codes_of, ops_of, quantize, run, without_steps, worst_sqnr
 from scipy.ndimage import gaussian_filter
 
 from tfq_post.graph.model import Model
 from tfq_post.graph.write import write_model
-from tfq_post.tune.reconstruct import grids, ridge
+from tfq_post.tune.reconstruct import grids
 
 
 def weight_types(content):
@@ -55,8 +55,7 @@ def test_errors_go_where_the_next_layers_do_not_look():
     net = Net()
     content, x = net.content(net.dense(net.dense(net.input(1, 4, 256), 48, name="wide"), 4)), net.data(300)[0]
     options = {"overrides": {"wide": "int4"}}
-    with mock.patch("tfq_post.tune.reconstruct.refit.output_effects", lambda *_: {}):
-        before = worst_sqnr(content, quantize(content, x[:200], **options).content, x[200:])
+    before = worst_sqnr(content, without_steps(["channel_feedback"], content, x[:200], **options), x[200:])
     assert worst_sqnr(content, quantize(content, x[:200], **options).content, x[200:]) > before + 4
 
 
@@ -67,12 +66,10 @@ def test_a_very_wide_layer_is_refitted():
     weights = net.weights(6, 2600, fan_in=2600)
     content, x = net.content(net.dense(hidden, weights=weights)), net.data(200)[0]
     options = {"scheme": "weight_only", "overrides": {"first": "int4"}}
-    with mock.patch("tfq_post.tune.reconstruct.refit.output_effects", lambda *_: {}):
-        refitted = quantize(content, x[:150], **options)
-        with mock.patch.object(ridge, "_RIDGES", ()):
-            before = worst_sqnr(content, quantize(content, x[:150], **options).content, x[150:])
-    assert "not refitted" not in refitted.report.tuning
-    assert worst_sqnr(content, refitted.content, x[150:]) > before + 6
+    refitted = without_steps(["channel_feedback"], content, x[:150], **options)
+    rounded = without_steps(["channel_feedback", "weight_refit"], content, x[:150], **options)
+    assert "not refitted" not in quantize(content, x[:150], **options).report.tuning
+    assert worst_sqnr(content, refitted, x[150:]) > worst_sqnr(content, rounded, x[150:]) + 6
 
 
 def test_a_heavy_layer_is_rounded_in_parts_to_the_same_codes():
@@ -128,13 +125,11 @@ def test_a_small_target_counts_as_much_as_a_large_one(is_apart):
     heads = [large, small] if is_apart else [np.vstack([large, small])]
     content, x = net.content(*(net.dense(hidden, weights=own, bias=None) for own in heads)), net.data(400)[0]
 
-    def small_error():
-        written = quantize(content, x[:200], scheme="weight_only", overrides={"wide": "int4"}).content
+    def small_error(steps):
+        written = without_steps(steps, content, x[:200], scheme="weight_only", overrides={"wide": "int4"})
         return np.std(run(written, x[200:])[-1][..., -1] - run(content, x[200:])[-1][..., -1])
 
-    with mock.patch("tfq_post.tune.reconstruct.refit.output_effects", lambda *_: {}):
-        before = small_error()
-    assert small_error() < 0.7 * before
+    assert small_error([]) < 0.7 * small_error(["channel_feedback"])
 
 
 def test_a_table_gets_searched_scales_with_no_data():

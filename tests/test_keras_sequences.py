@@ -96,3 +96,9 @@ def test_layer_norm_on_rows_of_uneven_size(tune):
     model = keras.Sequential([keras.Input((8, 32)), layers.LayerNormalization()])
     x = random.normal(size=(160, 8, 32)) * np.exp(random.uniform(0, np.log(10), (160, 8, 1)))
     check(model, x.astype(np.float32), 22, tune=tune)
+
+
+def test_a_stateful_layer_cannot_have_an_open_batch():
+    model = keras.Sequential([keras.Input((1, 4), batch_size=1), keras.layers.LSTM(4, stateful=True, name="memory")])
+    with pytest.raises(QuantizationError, match=r"'memory' is stateful.*dynamic_batch=False"):
+        quantize(model, np.zeros((8, 1, 4)), dynamic_batch=True)

@@ -66,6 +66,21 @@ def test_findings(options, code):
     assert not quantize(content, x).report.findings
 
 
+@pytest.mark.parametrize("suffix", ["json", "html", "txt"])
+def test_saving_does_not_change_how_it_prints(tmp_path, suffix):
+    report = quantize(*mlp()).report
+    printed = str(report)
+    report.save(tmp_path / f"report.{suffix}")
+    assert str(report) == printed
+    assert report.sensitivity() and report.latency()
+    assert "most sensitive" in str(report) and "ms on this host" in str(report)
+
+
+def test_a_report_with_tasks_a_repair_and_an_arena_opens_whole():
+    path = FIXTURES / "report_v1_repaired.json"
+    assert Report.load(path).to_dict() == json.loads(path.read_text())
+
+
 def test_json_round_trips(tmp_path):
     report = quantize(*mlp(), min_sqnr=20).report
     path = report.save(tmp_path / "deep" / "report.json")

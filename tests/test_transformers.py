@@ -1,12 +1,11 @@
 """The mixed form: int8 products with int16 between them, on models with a few huge channels and tokens."""
 
 from functools import cache
-from unittest import mock
 
 import keras
 import numpy as np
 import pytest
-from graphs import Net, is_all_integer, kinds_of, ops_of, quantize, run, sqnr, worst_sqnr
+from graphs import Net, is_all_integer, kinds_of, ops_of, quantize, run, sqnr, without_steps, worst_sqnr
 from keras import layers, ops
 from micro_runs import needs_micro, needs_vela, run_on_micro
 
@@ -16,7 +15,6 @@ from tfq_post.frontend.source import open_source
 from tfq_post.ops.normalizations import normalizations
 from tfq_post.options import Options
 from tfq_post.prepare import prepare
-from tfq_post.tune.transformers import inputs, outputs
 
 random = np.random.default_rng(0)
 GAIN = np.arange(1, 33, dtype=np.float32)
@@ -117,8 +115,7 @@ def test_a_repair_starts_from_it_and_a_harder_budget_widens_only_some_products()
 
 def test_dynamic_layers_get_balanced_inputs():
     content, x, test = pretrained_like("encoder")
-    with mock.patch("tfq_post.tune.tuner.balance_dynamic_inputs", lambda *_: {}):
-        before = worst_sqnr(content, quantize(content, x, scheme="dynamic").content, test)
+    before = worst_sqnr(content, without_steps(["dynamic_input_balancing"], content, x, scheme="dynamic"), test)
     assert worst_sqnr(content, quantize(content, x, scheme="dynamic").content, test) > before + 2
 
 
@@ -139,17 +136,13 @@ def test_a_4_bit_table_is_centred_and_rotated(scheme):
     assert len(tuned) < 1.02 * len(blind)
 
 
-@pytest.mark.parametrize(
-    ("switch", "gain"),
-    [(mock.patch.object(inputs, "_SMALLEST_BLOCK", 1000), 3), (mock.patch.object(outputs, "_MOST_SPLIT_OFF", 0), 3)],
-    ids=["rotation", "split"],
-)
-def test_sparse_inputs_are_rotated_and_huge_outputs_split_off(switch, gain):
+@pytest.mark.parametrize("step", ["input_rotation", "outlier_splitting"])
+def test_sparse_inputs_are_rotated_and_huge_outputs_split_off(step):
     """Each row has one large input; and in the first row alone, one input makes one output huge."""
     net = Net()
     weights, x = net.weights(384, 128, fan_in=128), net.weights(160, 1, 8, 128)
-    x *= np.where(net.random.random(x.shape) < 0.002, 30, 1) if "BLOCK" in switch.attribute else 1
-    if "SPLIT" in switch.attribute:
+    x *= np.where(net.random.random(x.shape) < 0.002, 30, 1) if step == "input_rotation" else 1
+    if step == "outlier_splitting":
         weights[7, 0], x[..., 0], x[:, :, 0, 0] = 1, 0, 300
         weights[np.arange(384) != 7, 0] = 0
     y = net.dense(net.op("ABS", net.input(1, 8, 128)), weights=weights)
@@ -157,14 +150,22 @@ def test_sparse_inputs_are_rotated_and_huge_outputs_split_off(switch, gain):
         net.op("STRIDED_SLICE", net.add(y, y), [0, 1, 0], [1, 8, 384], [1, 1, 1], table="StridedSlice")
     )
 
-    def score():
-        found = quantize(content, x[:128], io="int16", **MIXED).content
-        columns = np.s_[..., 7] if "SPLIT" in switch.attribute else np.s_[...]
+    def score(steps):
+        found = without_steps(steps, content, x[:128], io="int16", **MIXED)
+        columns = np.s_[..., 7] if step == "outlier_splitting" else np.s_[...]
         return sqnr(*(run(each, x[128:])[0][columns] for each in (content, found)))
 
-    with switch:
-        without = score()
-    assert score() > without + gain
+    assert score([]) > score([step]) + 3
+
+
+def test_a_table_with_uneven_rows_gets_a_factor_for_each():
+    net = Net()
+    table = net.weights(200, 64) * np.geomspace(1, 0.02, 200, dtype=np.float32)[:, None]
+    rows = net.op("GATHER", table, net.input(1, 8, dtype="int32"), table="Gather")
+    content, ids = net.content(net.dense(net.add(rows, rows), 16)), net.random.integers(0, 200, (160, 8))
+    files = (without_steps(steps, content, ids[:128], **MIXED) for steps in ([], ["table_factors"]))
+    factored, plain = (ops_of(file, "GATHER")[0].input(0).data for file in files)
+    assert np.abs(factored[-1]).max() > 5 * np.abs(plain[-1]).max()
 
 
 @cache

@@ -2,8 +2,23 @@
 
 import numpy as np
 import pytest
-from graphs import KERNELS, Net, as_tensor, codes_of, kinds_of, mlp, ops_of, quantize, run, small_cnn, sqnr, worst_sqnr
+from graphs import (
+    KERNELS,
+    Net,
+    as_tensor,
+    codes_of,
+    kinds_of,
+    mlp,
+    ops_of,
+    quantize,
+    run,
+    small_cnn,
+    sqnr,
+    without_steps,
+    worst_sqnr,
+)
 
+from tfq_post import Recipe
 from tfq_post.tune.reconstruct import patches
 from tfq_post.tune.tuner import tune
 
@@ -26,6 +41,15 @@ def test_uneven_channels_are_equalized(activation, scheme):
     net = Net()
     x = net.conv(net.input(1, 8, 8, 4), 8, activation=activation, gains=UNEVEN)
     assert gain(net, net.depthwise(x, gains=1 / UNEVEN), scheme=scheme) > 20
+
+
+def test_off_centre_channels_are_shifted():
+    net = Net()
+    offsets = np.float32([40, -40] * 4)
+    hidden, weights = net.dense(net.input(1, 8), 8, bias=offsets), net.weights(4, 8)
+    content, x = net.content(net.dense(hidden, weights=weights, bias=-weights @ offsets)), net.data(192)[0]
+    shifted, scaled = (without_steps(steps, content, x[:128], repair=False) for steps in ([], ["channel_shifts"]))
+    assert worst_sqnr(content, shifted, x[128:]) > worst_sqnr(content, scaled, x[128:]) + 10
 
 
 def test_equalizing_through_relu6_keeps_its_clamp():
@@ -132,26 +156,32 @@ def test_an_outlier_is_named_and_left_out(position):
 
 
 @pytest.mark.parametrize(("bits", "least"), [(8, 0.1), (4, 0.5)])
-def test_sixteen_samples_do_not_overfit_a_wide_layer(bits, least, monkeypatch):
-    monkeypatch.setattr("tfq_post.search.select.guard", lambda plain, before, tuned, *_: tuned)
+def test_sixteen_samples_do_not_overfit_a_wide_layer(bits, least):
     net = Net()
     output = net.dense(net.dense(net.input(1, 512), 256, "RELU"), 64)
-    assert gain(net, output, count=16, weight_bits=bits) > least
+    content, x = net.content(output), net.data(80)[0]
+    plain = quantize(content, x[:16], weight_bits=bits, tune=False).content
+    # A recipe's tuning is kept without asking the guard, which would hide an overfitted file.
+    tuned = quantize(content, x[:16], recipe=Recipe(weight_bits=bits)).content
+    assert worst_sqnr(content, tuned, x[16:]) > worst_sqnr(content, plain, x[16:]) + least
 
 
 def test_the_guard_drops_tuning_that_makes_things_worse(monkeypatch):
     content, x = mlp()
 
-    def spoiled(*arguments):
-        tuned = tune(*arguments)
+    def spoiled(plain, calibration):
+        tuned = tune(plain, calibration)
+        if "gptq" not in plain.recipe.tuning.steps:
+            return tuned
         use, stored = next(iter(tuned.plan.constants.items()))
         tuned.plan.constants[use] = type(stored)(stored.params, stored.codes() // 2, stored.format)
         return tuned
 
-    monkeypatch.setattr("tfq_post.search.select.tune", spoiled)
+    monkeypatch.setattr("tfq_post.build.tune", spoiled)
     result = quantize(content, x, repair=False)
     assert result.content == quantize(content, x, tune=False).content
     assert result.report.tuning.startswith("dropped")
+    assert result.recipe.tuning.steps == ()
 
 
 def test_the_same_samples_give_the_same_bytes_in_any_order_on_any_cores(monkeypatch):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.datasets import load_digits
 
 import tfq_post
 from tfq_post import QuantizationError, StrictError
+from tfq_post.recipe.recipe import Tuning
 
 AS_IS = {"repair": False}
 
@@ -195,7 +197,7 @@ def test_state_is_not_in_the_headline_and_a_sequence_takes_one_label():
         quantize(content, x)
 
 
-def test_a_few_confident_softmax_outputs_do_not_mislead_the_guard(monkeypatch):
+def test_a_few_confident_softmax_outputs_do_not_mislead_the_guard():
     on_logits = 0
     for seed in range(12):
         net = Net(seed)
@@ -205,9 +207,7 @@ def test_a_few_confident_softmax_outputs_do_not_mislead_the_guard(monkeypatch):
         )
         x, unseen = net.data(200), net.data(1000)
         chosen = quantize(content, x, scheme="uint8", **AS_IS)
-        with monkeypatch.context() as patch:
-            patch.setattr("tfq_post.search.select.guard", lambda plain, before, tuned, *_: tuned)
-            tuned = quantize(content, x, scheme="uint8", **AS_IS)
+        tuned = quantize(content, x, recipe=replace(chosen.recipe, tuning=Tuning()))
         assert worst_sqnr(content, chosen.content, unseen) > worst_sqnr(content, tuned.content, unseen) - 1
         on_logits += "before the softmax" in chosen.report.tuning
     assert on_logits

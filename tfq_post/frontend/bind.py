@@ -4,7 +4,7 @@ Names are unreliable once the converter has fused ops; equal values are not.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.graph.slices import called_graphs
-from tfq_post.ops.table import has_fake_quant
+from tfq_post.ops.table import has_fake_quant, spec_of
 from tfq_post.runtime.tracer import Program, Tracer
 
 FINGERPRINT_SIZE = 128  # values; two different tensors never agree on so many
@@ -26,7 +26,7 @@ class LayerOutput:
     """One float result of one call of a Keras layer."""
 
     names: tuple[str, ...]  # its own name first, then its path and its containers'
-    has_weights: bool
+    weight_rank: int  # the most axes of any of the layer's weights, or -1 if it has none
     sources: tuple[int, ...]  # the layer outputs that it reads directly
     shape: tuple[int, ...] = ()
     fingerprint: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -48,6 +48,10 @@ class Watcher(Protocol):
         """Flat outputs, as the model gives them."""
 
 
+def weight_rank(layer: Any) -> int:
+    return max((len(weight.shape) for weight in layer.weights), default=-1)
+
+
 def glimpse(value: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:
     """A tensor's shape, and a few of its values."""
     picked = value.reshape(-1)[fingerprint_positions(value.size)] if value.size else np.zeros(FINGERPRINT_SIZE)
@@ -64,7 +68,7 @@ def bind(
 ) -> tuple[dict[int, Tensor], list[list[np.ndarray]]]:
     """The tensor that holds each layer output, where there is one; and the export's outputs on the probes."""
     graph = model.graphs[0]
-    own = {tensor for tensor in graph.tensors() if tensor.is_activation}
+    activations = {tensor for tensor in graph.tensors() if tensor.is_activation}
     seen: dict[Tensor, list[np.ndarray]] = defaultdict(list)
     shapes: dict[Tensor, tuple[int, ...]] = {}
 
@@ -73,7 +77,7 @@ def bind(
             shapes.setdefault(tensor, value.shape)
             seen[tensor].append(value.reshape(-1)[fingerprint_positions(value.size)])
 
-    tracer = Tracer(Program(model, own.__contains__), observe)
+    tracer = Tracer(Program(model, activations.__contains__), observe)
     results = []
     for probe in probes:
         tracer.reset()
@@ -105,24 +109,37 @@ def label_layers(graph: Graph, outputs: Sequence[LayerOutput], bound: dict[int, 
     claimed: set[Op] = set()
     for number, tensor in bound.items():
         fused = [outputs[each] for each in sorted(_fused_into(number, outputs, bound))]
-        shown = next((output for output in fused if output.has_weights), outputs[number])
-        names = tuple(dict.fromkeys([*shown.names, *(name for output in fused for name in output.names)]))
+        with_weights = next((output for output in fused if output.weight_rank >= 0), outputs[number])
+        with_matrix = next((output for output in fused if output.weight_rank >= 2), with_weights)
         if (last := producers.get(tensor)) in claimed:
             # A layer that does nothing at inference, or the container of those before.
             last.layers = tuple(dict.fromkeys(last.layers + outputs[number].names))
-        pending = [tensor]
-        while pending:
-            op = producers.get(pending.pop())
-            if op and op not in claimed:
-                claimed.add(op)
-                pending += op.operands
-                for each in (op, *(inner for called in called_graphs([op]) for inner in called.ops)):
-                    each.layers = tuple(dict.fromkeys(names + each.layers))
+        ops = _unclaimed_before(tensor, producers, claimed)
+        # Only once it is trained does a normalization's gain fold into the next Dense, and its ops keep their name.
+        products = [op for op in ops if spec_of(op).weighted]
+        before_product = _unclaimed_before(products[0].input(0), producers, claimed) if products else []
+        claimed.update(ops)
+        for op in ops:
+            shown = with_weights if op in before_product and len(products) == 1 else with_matrix
+            names = [*shown.names, *(name for output in fused for name in output.names)]
+            for each in (op, *(inner for called in called_graphs([op]) for inner in called.ops)):
+                each.layers = tuple(dict.fromkeys([*names, *each.layers]))
     # Values that are all zero, or that the export gets wrong, match nothing; their layers' names must still work.
     unmatched = [name for number in _unmatched(outputs, bound) for name in outputs[number].names]
     for op in graph.ops:
         if op not in claimed:
             op.layers = tuple(dict.fromkeys([*op.layers, *unmatched]))
+
+
+def _unclaimed_before(tensor: Tensor, producers: Mapping[Tensor, Op], claimed: Container[Op]) -> list[Op]:
+    """The ops that make a tensor, back to those that an earlier layer has."""
+    found: dict[Op, None] = {}
+    pending = [tensor]
+    while pending:
+        if (op := producers.get(pending.pop())) and op not in claimed and op not in found:
+            found[op] = None
+            pending += op.operands
+    return list(found)
 
 
 def _unmatched(outputs: Sequence[LayerOutput], bound: dict[int, Tensor]) -> list[int]:

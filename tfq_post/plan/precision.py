@@ -18,7 +18,7 @@ from tfq_post.plan.ranges import Ranges, learned_grid
 from tfq_post.plan.recording import departed_layers
 from tfq_post.plan.sensitive import sensitive_ops
 from tfq_post.plan.weights import stored_bits
-from tfq_post.recipe.entries import Precision
+from tfq_post.recipe.entries import INT8, Precision
 from tfq_post.recipe.recipe import Recipe
 
 _REASONS = {
@@ -122,8 +122,10 @@ class _Chooser:
         return fallback_reason(op, dtype, self.ranges) or self.target.refusal(op, dtype)
 
     def _reason(self, op: Op, bits: int) -> str:
-        chosen_by = self.recipe.layers[op.layer].chosen_by
-        return "packed to meet the budget" if chosen_by == "budget" and bits == 4 else _REASONS[chosen_by]
+        layer = self.recipe.layers[op.layer]
+        if layer.chosen_by == "budget" and (bits == 4 or layer.precision == INT8):
+            return "lowered to meet the budget"
+        return _REASONS[layer.chosen_by]
 
 
 def _for_op(op: Op, precision: Precision) -> Precision:

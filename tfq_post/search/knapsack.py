@@ -20,4 +20,8 @@ def choose_8_bit_layers(
                 used += added_bytes[name]
         if not chosen or (too_many := excess(chosen)) <= 0:
             return chosen
-        room = used - too_many
+        if too_many < used:
+            room = used - too_many
+        else:
+            # Some estimate is far off, most likely the largest, and less room would only crowd out the others.
+            ranked.remove(max(chosen, key=added_bytes.__getitem__))

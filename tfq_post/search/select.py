@@ -90,7 +90,8 @@ class Selector:
         space = self._space(*self._start(recipe), goal)
         outcome = goal.search(space)
         if goal.admits(outcome) and space.fits_arena(outcome.candidate):
-            by_form = {name: new.precision for name, new in recipe.layers.items() if new != original.layers.get(name)}
+            differing = [name for name in space.layers if recipe.layers.get(name) != original.layers.get(name)]
+            by_form = {name: recipe.layers[name].precision for name in differing}
             yield replace(outcome, changed=by_form | outcome.changed)
 
     def _space(self, recipe: Recipe, start: Outcome, goal: Goal) -> SearchSpace:

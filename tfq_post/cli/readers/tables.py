@@ -19,43 +19,79 @@ _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
 def read_table(path: Path, specs: Sequence[InputSpec], options: FileOptions) -> Contents:
     notes: list[str] = []
     sheet = read_sheet(path, options.decimal, notes)
-    names = [name.lower() for name in sheet.header]
-    label = _find_column(sheet, options.label_column) if options.label_column else None
-    columns = [column for column in range(len(names)) if column != label]
-    width = sum(math.prod(s.row) for s in specs) if specs and all(-1 not in s.row for s in specs) else None
-    groups = [_columns_of(sheet, spec, columns) for spec in specs] if len(specs) > 1 else []
-    spare = [column for column in columns if not any(column in group for group in groups)]
-    # Without a known width, a column called y is as likely a coordinate, if there is an x.
-    called = [c for c in spare if names[c] in LABEL_NAMES and (width or names[c] != "y" or "x" not in names)]
-    unnamed_index = any(names) and names[0] in ("", "unnamed: 0")
-    named_index = names[0] in ("id", "index") and len(columns) - (label is None and bool(called)) != width
-    if 0 in spare and (unnamed_index or named_index):
-        columns.remove(0)
-        notes.append(f"{path.name}: skipped the first column, which is a row index.")
-    if width and not groups and (label is not None or called):
-        remarks = [c for c in columns if c not in called and not any(map(is_number, sheet.columns[c]))]
-        if remarks and len(columns) - len(remarks) - (label is None) == width:
-            columns = [column for column in columns if column not in remarks]
-            notes.append(f"{path.name}: skipped the columns of text: {listed(map(sheet.title, remarks))}.")
-    if label is None and len(called) == 1 and (groups or width in (None, len(columns) - 1)):
-        label = called[0]
-        columns.remove(label)
-        notes.append(f"{path.name}: column {sheet.title(label)} is read as the labels.")
-    if groups:
-        if unused := [sheet.title(column) for column in columns if column in spare]:
-            notes.append(f"{path.name}: skipped the columns that match no input: {listed(unused)}.")
-        columns = list(chain(*groups))
-    elif not columns or width not in (None, len(columns)):
-        raise QuantizationError(
-            f"{path} has {len(columns)} columns of input ({listed(map(sheet.title, columns))}), but the "
-            f"model takes {width or 'at least 1'}. Keep one column for each value, and name any labels "
-            "with --label-column (its name, or its number from 1)."
-        )
-    if any(names):
-        notes.append(f"{path.name}: the input columns, in order, are {listed(map(sheet.title, columns))}.")
-    values, labels = _values(sheet, columns, label, options.decimal, notes)
-    parts = np.split(values, np.cumsum([len(group) for group in groups[:-1]], dtype=int), axis=1)
+    columns = _Columns(sheet, specs, options.label_column)
+    columns.skip_row_index()
+    columns.skip_remarks()
+    columns.take_labels()
+    inputs = columns.for_inputs()
+    notes += [f"{path.name}: {note}" for note in columns.notes]
+    values, labels = _values(sheet, inputs, columns.label, options.decimal, notes)
+    parts = np.split(values, np.cumsum([len(group) for group in columns.groups[:-1]], dtype=int), axis=1)
     return Contents([_shaped(path, part, spec) for part, spec in zip(parts, specs)] or parts, labels, notes)
+
+
+class _Columns:
+    """Sets aside, step by step, the columns that are no input. `notes` tell the user of each such decision."""
+
+    def __init__(self, sheet: Sheet, specs: Sequence[InputSpec], label_column: str | None) -> None:
+        self.sheet, self.names, self.notes = sheet, [name.lower() for name in sheet.header], list[str]()
+        self.label = _find_column(sheet, label_column) if label_column else None
+        self.left = [column for column in range(len(self.names)) if column != self.label]
+        is_known = specs and all(-1 not in spec.row for spec in specs)
+        self.width = sum(math.prod(spec.row) for spec in specs) if is_known else None
+        # With several inputs, each takes the columns that are called after it.
+        self.groups = [_columns_of(sheet, spec, self.left) for spec in specs] if len(specs) > 1 else []
+        self.unclaimed = [column for column in self.left if column not in chain(*self.groups)]
+        self.called_labels = list(filter(self._is_called_a_label, self.unclaimed))
+
+    def _is_called_a_label(self, column: int) -> bool:
+        # Without a known width, a column called y is as likely a coordinate, if there is an x.
+        may_be_coordinate = not self.width and self.names[column] == "y" and "x" in self.names
+        return self.names[column] in LABEL_NAMES and not may_be_coordinate
+
+    def skip_row_index(self) -> None:
+        input_count = len(self.left) - 1 if self.label is None and self.called_labels else len(self.left)
+        is_unnamed = any(self.names) and self.names[0] in ("", "unnamed: 0")
+        is_named = self.names[0] in ("id", "index") and input_count != self.width
+        if 0 in self.unclaimed and (is_unnamed or is_named):
+            self.left.remove(0)
+            self.notes.append("skipped the first column, which is a row index.")
+
+    def skip_remarks(self) -> None:
+        """Columns of text, where exactly the model's width and the labels remain without them."""
+        if not self.width or self.groups or (self.label is None and not self.called_labels):
+            return
+        others = (column for column in self.left if column not in self.called_labels)
+        remarks = [column for column in others if not any(map(is_number, self.sheet.columns[column]))]
+        expected = self.width + 1 if self.label is None else self.width
+        if remarks and len(self.left) - len(remarks) == expected:
+            self.left = [column for column in self.left if column not in remarks]
+            self.notes.append(f"skipped the columns of text: {self._titles(remarks)}.")
+
+    def take_labels(self) -> None:
+        has_room = self.groups or self.width in (None, len(self.left) - 1)
+        if self.label is None and len(self.called_labels) == 1 and has_room:
+            self.label = self.called_labels[0]
+            self.left.remove(self.label)
+            self.notes.append(f"column {self.sheet.title(self.label)} is read as the labels.")
+
+    def for_inputs(self) -> list[int]:
+        """The columns that the model reads, in its order."""
+        inputs = list(chain(*self.groups)) or self.left
+        if unused := [column for column in self.left if column not in inputs]:
+            self.notes.append(f"skipped the columns that match no input: {self._titles(unused)}.")
+        if not self.groups and (not inputs or self.width not in (None, len(inputs))):
+            raise QuantizationError(
+                f"{self.sheet.path} has {len(inputs)} columns of input ({self._titles(inputs)}), but the "
+                f"model takes {self.width or 'at least 1'}. Keep one column for each value, and name any labels "
+                "with --label-column (its name, or its number from 1)."
+            )
+        if any(self.names):
+            self.notes.append(f"the input columns, in order, are {self._titles(inputs)}.")
+        return inputs
+
+    def _titles(self, columns: Sequence[int]) -> str:
+        return listed(map(self.sheet.title, columns))
 
 
 def _values(

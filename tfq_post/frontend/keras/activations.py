@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfq_post.errors import QuantizationError, brief
-from tfq_post.frontend.bind import LayerOutput, glimpse
+from tfq_post.frontend.bind import LayerOutput, glimpse, weight_rank
 from tfq_post.frontend.keras.private import layers_in, with_autograph
 from tfq_post.frontend.keras.quiet import quietly
 from tfq_post.frontend.keras.wrapper import KerasModel, scope_name
@@ -102,7 +102,7 @@ class LayerWatcher(EagerWatcher):
             if getattr(tensor, "graph", None) is graph:
                 sources = (numbers[tensor.name],) if tensor.name in numbers else _sources(tensor, numbers)
                 numbers[tensor.name] = len(self.outputs)
-                self.outputs.append(LayerOutput(names, bool(layer.weights), sources))
+                self.outputs.append(LayerOutput(names, weight_rank(layer), sources))
                 self._tensors[place] = tensor
 
         with _hooked(self._layers, note):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfq_post.errors import QuantizationError, brief
-from tfq_post.frontend.bind import LayerOutput, glimpse
+from tfq_post.frontend.bind import LayerOutput, glimpse, weight_rank
 from tfq_post.frontend.keras.convert import convert_function, with_signature
 from tfq_post.frontend.keras.wrapper import Example, port_names
 from tfq_post.frontend.settings import ExportSettings
@@ -64,7 +64,7 @@ class Keras2Watcher:
             for tensor in (each for each in tf.nest.flatten(node.outputs) if each.dtype == tf.float32):
                 numbers[id(tensor)] = len(tensors)
                 tensors.append(tensor)
-                outputs.append(LayerOutput((layer.name,), bool(layer.weights), sources))
+                outputs.append(LayerOutput((layer.name,), weight_rank(layer), sources))
         self._inner, self.outputs = tf_keras.Model(self.model.inputs, tensors), outputs
 
     def call(self, *inputs: Any) -> list[tf.Tensor]:
