@@ -79,7 +79,8 @@ def test_unregistered_metrics_are_measured_on_a_copy():
     ],
 )
 def test_a_loss_has_its_canonical_name(loss, name, from_logits):
-    assert compiled_with(loss=loss).losses == {0: (name, from_logits)}
+    is_builtin = name not in ("worst", "pinball")
+    assert compiled_with(loss=loss).losses[0][:3] == (name, from_logits, is_builtin)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_every_compiled_metric_of_every_head_is_listed_and_can_be_budgeted():
     model.compile(loss={"fraud": "binary_crossentropy", "price": "mse"}, metrics=compiled)
     report = quantize(model, x, validation_data=(x, y)).report
     assert [(m.output, m.name) for m in report.metrics] == [
-        ("fraud", "auc"), ("fraud", "accuracy"), ("price", "mae"), ("price", "mse")
+        ("fraud", "auc"), ("fraud", "accuracy"), ("price", "mae"), ("price", "mse"),
+        ("fraud", "loss"), ("price", "loss"),
     ]  # fmt: skip
     assert report.metric.original == pytest.approx(sklearn.roc_auc_score(y["fraud"], model(x)["fraud"]), abs=1e-4)
     options = {"validation_data": (x, y), "tune": False, "weight_bits": 4}
@@ -80,7 +81,7 @@ def test_every_compiled_metric_of_every_head_is_listed_and_can_be_budgeted():
 def test_a_loss_alone_gives_the_metric():
     model, x, y = two_heads()
     model.compile(loss={"fraud": "binary_crossentropy", "price": "mse"})
-    assert [metric.name for metric in quantize(model, (x, y)).report.metrics] == ["accuracy", "mse"]
+    assert [metric.name for metric in quantize(model, (x, y)).report.metrics] == ["accuracy", "mse", "loss", "loss"]
 
 
 def test_an_embedding_gets_no_accuracy():
@@ -107,5 +108,5 @@ def test_max_drop_works_with_few_labels_and_says_what_they_prove(count):
     content, x = mlp()
     labels = run(content, x)[0].argmax(-1).ravel()
     report = quantize(content, x, validation_data=(x[:count], labels[:count]), max_drop=0.1).report
-    assert report.budget.met
+    assert report.budget.met == (count >= 40) != ("budget_unproven" in codes_of(report))
     assert "few_labels" in codes_of(report)

@@ -133,13 +133,25 @@ def survivors(content, result, x):
     return np.mean(run(result.content, x)[0][run(content, x)[0] > 0] > 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"task": "binary"}, {"ranges": {"cells": (-2, 2)}}])
+@pytest.mark.parametrize("options", [{}, {"ranges": {"cells": (-2, 2)}}])
 def test_logits_get_their_levels_at_the_threshold(options):
     content, x = detector()
-    result = quantize(content, x[:200], **AS_IS, **options)
+    result = quantize(content, x[:200], task="binary", **AS_IS, **options)
     assert result.report.ports[1].scale < 0.1
     assert survivors(content, result, x[200:]) > 0.99
-    assert codes_of(result.report) == ({"clipped_logits"} if not options else set())
+    assert codes_of(result.report) == set()
+
+
+def test_what_may_be_logits_is_never_clipped_and_is_repaired_if_its_positives_are_lost():
+    content, x = detector()
+    assert quantize(content, x[:200], **AS_IS).report.ports[1].scale > 1
+    assert survivors(content, quantize(content, x[:200]), x[200:]) > 0.97
+
+
+def test_logits_that_the_labels_show_are_clipped_with_a_note():
+    content, x = detector()
+    result = quantize(content, (x[:200], run(content, x[:200])[0][:, 0] > 0))
+    assert (result.report.ports[1].scale < 0.1, codes_of(result.report)) == (True, {"clipped_logits"})
 
 
 def test_lost_positives_are_a_warning_and_stated_values_are_never_clipped():

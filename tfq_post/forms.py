@@ -63,7 +63,7 @@ class FloatModel:
 def _as_far_as_the_form(recipe: Recipe) -> Recipe:
     """The recipe without the decisions that come after the form."""
     outputs = {name: Output(clipped_for=out.clipped_for) for name, out in recipe.outputs.items() if out.clipped_for}
-    return replace(recipe.without_steps(PLAN_STEPS), layers={}, inputs={}, outputs=outputs)
+    return replace(recipe.without_steps(PLAN_STEPS), int16_for=(), layers={}, inputs={}, outputs=outputs)
 
 
 def fusable_lstms(model: Model, recipe: Recipe) -> tuple[str, ...]:

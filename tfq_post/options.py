@@ -74,6 +74,7 @@ class Options:
     max_bytes: int | None = None
     max_arena: int | None = None
     metric: str | Callable | Mapping[str, str | Callable] | None = None
+    evaluate: Callable | None = None
     strict: bool = False
     sensitivity: bool | None = None
     target: str = "litert"
@@ -102,6 +103,10 @@ class Options:
     @property
     def budget(self) -> Budget:
         return Budget(self.min_sqnr, self.max_drop, self.max_bytes, self.max_arena)
+
+    @property
+    def has_metric_function(self) -> bool:
+        return any(map(callable, self.metric.values() if isinstance(self.metric, Mapping) else [self.metric]))
 
     @property
     def repairs(self) -> bool:
@@ -294,6 +299,12 @@ def _recipe(name: str, value: Any) -> Recipe:
     return recipe
 
 
+def _function(name: str, value: Any) -> Callable:
+    if not callable(value):
+        raise _refuse(name, value, "a function that takes `predict` and returns a number, or a dict of numbers")
+    return value
+
+
 def _anything(name: str, value: Any) -> Any:
     return value
 
@@ -304,6 +315,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("validation_data", "statistics"), _anything),
     **dict.fromkeys(("repair", "safe_mode", "strict"), _flag),
     "recipe": _recipe,
+    "evaluate": _function,
     "verbose": lambda name, value: bool(value),
     "block_size": _whole(2),
     "unroll": _whole(0),

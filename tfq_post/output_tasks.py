@@ -1,15 +1,16 @@
-"""Each output's task, as a recipe holds it: worked out for a new recipe, and read from a recorded one."""
+"""Each output's task, as a recipe holds it: written for a new recipe, and read from a recorded one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from tfq_post.evaluate.tasks import DECIDING, Task, stated_tasks
+from tfq_post.evaluate.tasks.recognition import TASK_BY_KIND, stated_tasks
+from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Model
 from tfq_post.graph.names import output_labels
 from tfq_post.options import Options
 from tfq_post.recipe.conflicts import contradiction
-from tfq_post.recipe.entries import Decides, Output, TaskKind
+from tfq_post.recipe.entries import Output, TaskKind
 from tfq_post.recipe.recipe import Recipe
 
 Tasks = Sequence[Sequence[Task]]  # by entry, then by output
@@ -22,36 +23,32 @@ def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> 
     outputs = dict(recipe.outputs)
     for labels, entry_tasks in zip(output_labels(model), tasks):
         for label, task in zip(labels, entry_tasks):
+            # `min_sqnr` asks for the logits' own values, and the user's function may use them.
+            keeps_values = task.is_logits and (options.min_sqnr is not None or options.evaluate is not None)
             outputs[label] = replace(
                 outputs.get(label, Output()),
-                task=cast(TaskKind, task.kind),
+                task=cast(TaskKind, task.kind) if task.evidence else None,
+                evidence=task.evidence,
                 is_logits=task.is_logits,
-                is_guess=task.is_guess,
-                clipped_for=_clipped_for(task, options),
+                clipped_for=None if keeps_values else task.clipped_for,
             )
     return replace(recipe, outputs=outputs)
 
 
-def _clipped_for(task: Task, options: Options) -> Decides | None:
-    # `min_sqnr` asks for the logits' own values.
-    if task.is_guess or (task.is_logits and options.min_sqnr is not None):
-        return None
-    if task.kind in DECIDING:
-        return "logit threshold" if task.is_logits else "threshold"
-    # Programs also rank classes, so their logits are clipped only for a task that was stated.
-    return "top logit" if task.is_logits and options.task else None
-
-
-def recorded_tasks(recipe: Recipe, model: Model, inferred: Tasks, options: Options) -> Tasks:
-    """The recipe's tasks, and the `inferred` ones for the outputs that it has none for."""
+def recorded_tasks(recipe: Recipe, model: Model, found: Tasks, options: Options) -> Tasks:
+    """The recipe's tasks, and those `found` in this run for the outputs that it has none for."""
     if model.unrunnable:
-        return inferred
+        return found
     stated, tasks = stated_tasks(model, options.task), []
-    for entry, labels, entry_tasks in zip(model.entries, output_labels(model), inferred):
+    for entry, labels, entry_tasks in zip(model.entries, output_labels(model), found):
         tasks.append(list(entry_tasks))
-        for position, (name, label) in enumerate(zip(entry.output_names, labels)):
-            if (output := recipe.outputs.get(label)) and output.task:
-                if name in stated and entry_tasks[position].kind != output.task:
+        for position, (name, label, task) in enumerate(zip(entry.output_names, labels, entry_tasks)):
+            output = recipe.outputs.get(label, Output())
+            if output.task and output.task != task.kind:
+                if name in stated:
                     raise contradiction(f"task={stated[name]!r} for output {name!r}", f"has {output.task!r}")
-                tasks[-1][position] = Task(output.task, output.is_logits, output.is_guess)
+                evidence = output.evidence or "stated"
+                tasks[-1][position] = TASK_BY_KIND[output.task](
+                    output.task, (position,), evidence, output.is_logits, task.pieces
+                )
     return tasks

@@ -1,15 +1,19 @@
 """The flow from a float model to a validated file."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tfq_post.build import build
 from tfq_post.calibrate.calibration import Calibration, calibrate, from_statistics
 from tfq_post.calibrate.statistics import Statistics
+from tfq_post.data.splits import HELD_OUT, Split
 from tfq_post.errors import QuantizationError
-from tfq_post.evaluate.tasks import stated_tasks
+from tfq_post.evaluate.comparison import Comparison
+from tfq_post.evaluate.tasks.recognition import stated_tasks
 from tfq_post.evaluate.validation import validate
 from tfq_post.evaluate.vectors import kept_for_vectors
+from tfq_post.folds import compare_by_folds
 from tfq_post.forms import FloatModel
 from tfq_post.options import Options, parse_options
 from tfq_post.output_tasks import recorded_tasks, with_tasks
@@ -21,6 +25,7 @@ from tfq_post.recipe.recipe import Recipe
 from tfq_post.recipe.steps import STEPS_ON_SAMPLES, Step
 from tfq_post.replay import recorded
 from tfq_post.report.build import Run, build_report
+from tfq_post.report.records import ENOUGH_TO_CLAIM
 from tfq_post.report.report import warn_or_raise
 from tfq_post.report.request import Request
 from tfq_post.result import Result
@@ -75,7 +80,7 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
     # With no samples held out, nothing could show that tuning helps.
     can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
     calibration = _calibrated(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
-    evaluator = prepared.evaluator.with_tasks(prepared.splits, stated_tasks(model.graph, options.task), recipe.pinned)
+    evaluator = prepared.evaluator.with_tasks(prepared.splits, stated_tasks(model.graph, options.task))
     if options.recipe is None:
         recipe = with_tasks(recipe, model.graph, evaluator.tasks, options)
         selection = _searched(Guard(model, calibration, evaluator, prepared.splits), recipe, source.size, options)
@@ -84,6 +89,9 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
         selection = Selection(_replayed(model, calibration, recipe), prepared.splits)
     candidate, splits = selection.outcome.candidate, selection.splits
     validation = validate(candidate.content, candidate.testable, evaluator, splits, recipe, candidate.ranges.sentinels)
+    final_recipe, by_folds = recorded(candidate, model, calibration), None
+    if _calls_for_folds(validation.comparison, prepared.splits, options):
+        by_folds = compare_by_folds(model.graph, final_recipe, calibration, evaluator, prepared.splits[0])
     run = Run(
         source=source,
         binding=prepared.binding,
@@ -92,6 +100,7 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
         evaluator=evaluator,
         selection=selection,
         validation=validation,
+        by_folds=by_folds,
         overrides={} if options.recipe else reproducing_overrides(candidate, recipe, options.overrides),
     )
     return Result(
@@ -99,11 +108,17 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
         report=build_report(run, Request(candidate.recipe, options.budget, options.chosen), options.sensitivity),
         statistics=calibration.statistics,
         compiled=validation.runtimes[-1].compiled,
-        recipe=recorded(candidate, model, calibration),
+        recipe=final_recipe,
         _interfaces=list(evaluator.interfaces),
-        _restructure=source.keras.restructure if source.keras else None,
+        _restructure=source.restructure,
         _samples=kept_for_vectors(splits[0].validation, splits[0].interface),
     )
+
+
+def _calls_for_folds(comparison: Comparison, splits: Sequence[Split], options: Options) -> bool:
+    """Whether a budget holds on too few samples to be proven, where the calibration samples could add to them."""
+    has_few = len(splits) == 1 and splits[0].validation_origin == HELD_OUT and comparison.samples < ENOUGH_TO_CLAIM
+    return has_few and bool(splits[0].calibration) and not options.evaluate and bool(options.budget.doubt(comparison))
 
 
 def _calibrated(prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:

@@ -9,10 +9,10 @@ from tfq_post.calibrate.statistics import Statistics, fingerprint
 from tfq_post.canonical import normalized, simplified
 from tfq_post.data.batches import replayable
 from tfq_post.data.splits import GIVEN, Sampling, Split, check_labels, draw_splits
-from tfq_post.errors import NoDataError
+from tfq_post.errors import NoDataError, QuantizationError
 from tfq_post.evaluate.evaluator import Evaluator
 from tfq_post.evaluate.metric_choice import MetricChoice
-from tfq_post.evaluate.tasks import stated_tasks
+from tfq_post.evaluate.tasks.recognition import stated_tasks
 from tfq_post.forms import fusable_lstms, with_fused_lstms
 from tfq_post.frontend.layers import Binding, bind_layers
 from tfq_post.frontend.settings import ExportSettings
@@ -62,7 +62,10 @@ def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> 
         check_overrides(recipe, named, options.overrides)
     else:
         recipe = _first_recipe(recipe, named, splits, options)
-    evaluator = Evaluator.of(source, named, splits, MetricChoice(options.metric, options.budget, source.compiled))
+    if options.evaluate and named.unrunnable:
+        raise QuantizationError("`evaluate` needs the whole model to run, and the interpreter lacks one of its ops.")
+    metric_choice = MetricChoice(options.metric, options.budget, source.compiled, source.restructure)
+    evaluator = Evaluator.of(source, named, splits, metric_choice).with_user_function(options.evaluate)
     return Prepared(source, named, binding, splits, evaluator, recipe)
 
 
@@ -104,10 +107,11 @@ def check_options(prepared: Prepared, options: Options) -> None:
 def check_data(prepared: Prepared, options: Options) -> None:
     """Raise if the options need samples or labels that were not given."""
     model, splits = prepared.model, prepared.splits
-    if options.budget.limits_accuracy and not any(split.held_out for split in splits):
+    needs_labels = options.max_drop is not None and options.evaluate is None
+    if (needs_labels or options.min_sqnr is not None) and not any(split.held_out for split in splits):
         raise NoDataError("An accuracy budget needs samples to measure it on. Give validation_data.")
-    if options.max_drop is not None:
-        check_labels(splits)
+    if needs_labels:
+        check_labels(splits, options.has_metric_function)
     has_fallback = options.statistics is not None or options.default_range or options.ranges or has_fake_quant(model)
     needs_ranges = prepared.recipe.is_integer and any(tensor.is_activation for tensor in model.tensors())
     if needs_ranges and not has_fallback and not any(split.calibration for split in splits):

@@ -1,7 +1,6 @@
 """What `quantize` returns."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tfq_post.calibrate.statistics import Statistics
-from tfq_post.data.sampler import Sampler
 from tfq_post.data.samples import Interface, Sample
-from tfq_post.errors import QuantizationError, suggest
-from tfq_post.evaluate.runner import Runner
+from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.predictor import Predictor
+from tfq_post.evaluate.runner import Outputs, Runner
 from tfq_post.evaluate.runtimes import estimated_memory
 from tfq_post.evaluate.vectors import check_vector_count, make_vectors
 from tfq_post.graph.read import read_model
@@ -81,26 +80,8 @@ class Result:
         Gives an array for one output, and for several a list, or a dict if the Keras model does.
         """
         model = read_model(self.content)
-        keys = {s.key: number for s in model.signatures for number, e in enumerate(model.entries) if e.graph == s.graph}
-        if (signature is None and len(model.entries) > 1) or (signature is not None and signature not in keys):
-            raise QuantizationError(f"predict needs one of the model's signatures. {suggest(str(signature), keys)}")
-        number = 0 if signature is None else keys[signature]
-        sampler = Sampler(interface := self._interfaces[number])
-        samples = sampler.draw(x, None, "x")
-        outputs = Runner(self.content, model, number, interface).run(samples)
-        joined = [_joined(list(values), sampler, len(samples)) for values in zip(*outputs)]
-        return self._restructure(joined) if self._restructure else joined[0] if len(joined) == 1 else joined
 
+        def run(entry: int, samples: Sequence[Sample]) -> Outputs:
+            return Runner(self.content, model, entry, self._interfaces[entry]).run(samples)
 
-def _joined(values: list[np.ndarray], sampler: Sampler, count: int) -> Any:
-    """One output of every run, laid out as the input was."""
-    if len({value.shape for value in values}) > 1:
-        return values
-    batch = next(spec.batch for spec in sampler.interface.inputs if not spec.is_state)
-    in_whole_batches = batch > 1 and sampler.lead and math.prod(sampler.lead) == count != sampler.row_count
-    if values[0].shape[:1] != (batch,) or in_whole_batches:
-        joined = np.stack(values)
-    else:
-        joined = np.concatenate(values)[: sampler.row_count]
-    is_sequences = len(sampler.lead) == 2 and len(joined) % sampler.lead[1] == 0
-    return joined.reshape(-1, sampler.lead[1], *joined.shape[1:]) if is_sequences else joined
+        return Predictor(model, self._interfaces, run, self._restructure)(x, signature)

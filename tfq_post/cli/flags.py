@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
+import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -68,6 +71,14 @@ def _one_of(valid: tuple[str, ...]) -> Callable[[str], str]:
         return text
 
     return choice
+
+
+def _function(text: str) -> Callable:
+    sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(text)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot import {text!r}: {error}") from error
 
 
 def build_parser(version: str) -> argparse.ArgumentParser:
@@ -155,6 +166,7 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         ("--task", _one_of(TASKS), "TASK", f"{', '.join(TASKS)}; default: worked out"),
     ):
         add(flag, type=_maybe_named(convert), action="append", metavar=f"[NAME=]{form}", help=f"{text}; repeatable")
+    add("--evaluate", type=_function, metavar="MODULE:FUNCTION", help="your own measure; it is given `predict`")
     add("--strict", action="store_true", help="exit status 1 if there is any warning")
     add("--validation-samples", type=int, metavar="N", help="the most to validate on; default: 1000")
     add("--state", type=_named(str), nargs="+", action="extend", metavar="INPUT=OUTPUT", help="feed state back")

@@ -145,7 +145,7 @@ def _by_name(x: Mapping, names: list[str], required: list[str], first: int) -> l
 
 
 def arrange_labels(y: Any, output_names: Sequence[str]) -> list[np.ndarray | None]:
-    """Labels by output. Those that are not numbers, such as file names, are left out."""
+    """Labels by output. Those that are not arrays of numbers are left out here."""
     if isinstance(y, Mapping):
         values = [y.get(name) for name in output_names]
     elif isinstance(y, list | tuple) and len(y) == len(output_names) > 1 and all(map(is_array, y)):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfq_post.data.batches import arrange, arrange_labels, batches_of, is_indexed, is_one_batch, split_labels
 from tfq_post.data.inputs import InputSpec
-from tfq_post.data.labels import are_one_hot
+from tfq_post.data.labels import are_one_hot, is_plain, labels_by_row
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.data.spill import SpillFile
 from tfq_post.errors import QuantizationError
@@ -27,6 +27,7 @@ class Batch:
     count: int  # samples, counting a last one that lacks rows
     sequence_length: int  # 0 unless it holds whole sequences
     by_sequence: Collection[int] = ()  # the outputs with one label for each sequence, which its last step gets
+    whole_labels: Sequence[Any] = ()  # by row, where the labels are not just arrays of numbers by output
 
 
 def spread(count: int, wanted: int) -> list[int]:
@@ -135,14 +136,15 @@ class Sampler:
         whole = {
             i: part for i, part in enumerate(labels) if part is not None and self._labels_sequences(part, row_count)
         }
-        for output, own in enumerate(labels):
+        for output, given in enumerate(labels):
             if output in whole:
                 length = length or row_count
                 each = whole[output] if whole[output].shape[:1] == (row_count // length,) else whole[output][None]
                 labels[output] = np.repeat(each, length, 0)
-            elif own is not None:
-                labels[output] = self._label_rows(own, row_count, first)
-        return Batch(rows, labels, math.ceil(max(counts.values())), length, whole.keys())
+            elif given is not None:
+                labels[output] = self._label_rows(given, row_count, first)
+        whole_labels = [] if y is None or is_plain(y, labels) else labels_by_row(y, row_count, is_batch=bool(self.lead))
+        return Batch(rows, labels, math.ceil(max(counts.values())), length, whole.keys(), whole_labels)
 
     def _labels_sequences(self, labels: np.ndarray, row_count: int) -> bool:
         if not self.interface.is_streaming or row_count in (
@@ -203,7 +205,8 @@ class Sampler:
             self.spill.keep(array) if self.spill and array is not None and array.flags.owndata else array
             for array in arrays
         )
-        return Sample(number, kept, labels, continues, checksum)
+        whole_label = batch.whole_labels[pick] if batch.whole_labels and size == 1 else None
+        return Sample(number, kept, labels, continues, checksum, whole_label=whole_label)
 
 
 def _checksum(array: np.ndarray) -> bytes:

@@ -33,6 +33,7 @@ class Sample:
     continues: bool = False  # whether state carries over from the sample before
     checksum: int = 0
     is_rare: bool = False  # drawn for being unusual, so it counts in no average
+    whole_label: Any = None  # as the user gave it, if that is not just arrays of numbers by output
 
     @property
     def inputs(self) -> list[Any]:

@@ -95,6 +95,20 @@ class Split:
         """The samples that give the report's figures."""
         return self.validation + self.rare
 
+    def folds(self, count: int) -> list[tuple[list[Sample], list[Sample]]]:
+        """All the samples of the data, as `count` pairs of those that calibrate and those that are left unseen.
+
+        Sequences stay whole, and copies stay together. There are none if that leaves too few to go round.
+        """
+        sequences = sequences_of(self.ordinary + self.held_out)
+        checksums = sorted({sequence[0].checksum for sequence in sequences})
+        folds = {checksum: number % count for number, checksum in enumerate(checksums)}
+
+        def samples(fold: int, inside: bool) -> list[Sample]:
+            return [s for sequence in sequences if (folds[sequence[0].checksum] == fold) == inside for s in sequence]
+
+        return [(samples(fold, False), samples(fold, True)) for fold in range(count)] if len(folds) >= count else []
+
     @property
     def _choosing(self) -> list[Sample]:
         """Where there are plenty, only of the half that a search would take, and that its report does not use."""
@@ -143,10 +157,18 @@ def _spare_count(split: Split, sampling: Sampling, has_validation_data: bool) ->
     return min(_fitting_in_memory(graph, sampling.validation_samples), affordable_runs(graph))
 
 
-def check_labels(splits: Sequence[Split]) -> None:
-    if all(label is None for split in splits for sample in split.held_out for label in sample.labels):
+def check_labels(splits: Sequence[Split], has_metric_function: bool) -> None:
+    held_out = [sample for split in splits for sample in split.held_out]
+    if all(label is None for sample in held_out for label in sample.labels):
+        if any(sample.whole_label is not None for sample in held_out):
+            if has_metric_function:
+                return
+            raise QuantizationError(
+                "max_drop needs a metric, and these labels are not an array of numbers for an output. Pass `metric` a "
+                "function of a list of them and the predictions, or use `evaluate`."
+            )
         raise NoDataError(
-            "max_drop needs labels: give (x, y) as `validation_data`, y in numbers. Without labels, use `min_sqnr`."
+            "max_drop needs labels: give (x, y) as `validation_data`. Without labels, use `evaluate` or `min_sqnr`."
         )
 
 

@@ -1,4 +1,4 @@
-"""The user's limits on accuracy, size and memory, and whether a file keeps them."""
+"""The user's limits on accuracy, size and memory, and whether the samples show that a file keeps them."""
 
 from __future__ import annotations
 
@@ -7,15 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tfq_post.errors import QuantizationError, suggest
+from tfq_post.errors import QuantizationError, plural, suggest
 from tfq_post.evaluate.scores import MetricScore
 
 # The command line needs budgets before it loads an interpreter.
 if TYPE_CHECKING:
     from tfq_post.evaluate.comparison import Comparison
 
-_MOST_CAUTION = 0.6  # of the error: 2 dB
 _WORST_DROP = 16.0  # times the limit; beyond this, one miss is like another
+# In standard errors. A search leaves room for the proof, and for the samples that give it to be harder than its own.
+_SQNR_PROOF, _DROP_PROOF, _SEARCH_MARGIN = 1.28, 0.5, 3.5
+_WIDEST_SEARCH_MARGIN = 2.0  # a ratio of errors: 3 dB
+# A few samples seldom include one beyond the calibrated ranges, and no standard error shows what that would cost. So
+# below this many an SQNR needs a further margin, which grows as they get fewer: 4 dB for 16 samples, and 16 dB for 6.
+_ENOUGH_FOR_SQNR, _MARGIN_PER_SHARE = 32, 120.0
+_FEWEST_FOR_DROP, _ENOUGH_FOR_DROP = 16, 100  # samples
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,18 @@ class Budget:
         return self.max_drop is not None or self.min_sqnr is not None
 
     def is_met(self, comparison: Comparison, file_bytes: int, arena_bytes: int = 0) -> bool:
-        """Whether a file with these figures keeps every limit."""
+        """Whether a file with these figures keeps every limit, on samples that support the claim."""
+        is_kept = self.holds_on(comparison) and self.fits_size(file_bytes) and self.fits_arena(arena_bytes)
+        return is_kept and not self.doubt(comparison)
+
+    def holds_on(self, comparison: Comparison) -> bool:
+        """Whether the figures keep the limits on accuracy, however few samples gave them."""
         if self.max_drop is not None:
             limited = self.limited_metrics(comparison.metrics)
             # A drop can only show on a metric where the float model has something to lose.
             if not limited or any(score.at_chance for score, _ in limited):
                 return False
-        return self.shortfall(comparison) <= 1 and self.fits_size(file_bytes) and self.fits_arena(arena_bytes)
+        return self.shortfall(comparison) <= 1
 
     def fits_size(self, file_bytes: int) -> bool:
         return self.max_bytes is None or file_bytes <= self.max_bytes
@@ -55,15 +66,42 @@ class Budget:
     def fits_arena(self, arena_bytes: int) -> bool:
         return self.max_arena is None or arena_bytes <= self.max_arena
 
+    def doubt(self, comparison: Comparison) -> str:
+        """Why figures that keep the limits do not prove that other data would, or nothing."""
+        if not self.holds_on(comparison):
+            return ""
+        if self.min_sqnr is not None:
+            for_few = _MARGIN_PER_SHARE * max(1 / max(comparison.samples, 1) - 1 / _ENOUGH_FOR_SQNR, 0)
+            for output, uncertainty in zip(comparison.outputs, comparison.uncertainties):
+                if (least := output.sqnr - 10 * math.log10(1 + _SQNR_PROOF * uncertainty) - for_few) < self.min_sqnr:
+                    count = plural(comparison.samples, "sample")
+                    return f"{output.sqnr:.1f} dB on {count} vouches for no more than {max(least, 0):.1f}"
+        for score, limit in self.limited_metrics(comparison.metrics):
+            if not score.is_from_evaluate and score.samples < _samples_needed(score, limit):
+                return f"{plural(score.samples, 'labelled sample')} cannot show a drop of {limit:g} in {score.name}"
+            if score.drop + _DROP_PROOF * (score.standard_error or 0) > limit:
+                return (
+                    f"the drop of {score.drop:.4g} in {score.name} has a standard error of {score.standard_error:.2g}"
+                )
+        return ""
+
+    def figures(self, comparison: Comparison) -> str:
+        """The figures that the limits on accuracy apply to."""
+        parts = [f"a drop of {score.drop:.4g} in {score.name}" for score, _ in self.limited_metrics(comparison.metrics)]
+        if self.min_sqnr is not None and comparison.outputs:
+            parts.insert(0, f"a plain SQNR of {min(output.sqnr for output in comparison.outputs):.1f} dB")
+        return " and ".join(parts)
+
     def shortfall(self, comparison: Comparison, cautious: bool = False) -> float:
         """The error as a multiple of what the budget allows. `cautious` leaves a margin for harder samples."""
         factors = [0.0]
         if self.min_sqnr is not None:
-            worst = min((output.sqnr for output in comparison.outputs), default=math.inf)
-            margin = caution(comparison.uncertainty) if cautious else 1.0
-            factors.append(10 ** ((self.min_sqnr - worst) / 10) * margin)
+            for output, uncertainty in zip(comparison.outputs, comparison.uncertainties):
+                margin = min(1 + _SEARCH_MARGIN * uncertainty, _WIDEST_SEARCH_MARGIN) if cautious else 1.0
+                factors.append(10 ** ((self.min_sqnr - output.sqnr) / 10) * margin)
         for score, limit in self.limited_metrics(comparison.metrics):
-            allowed = limit / 2 if cautious else limit
+            # The user's function measures the search's files just as it does the last one.
+            allowed = limit / 2 if cautious and not score.is_from_evaluate else limit
             if not score.at_chance:
                 factors.append(min(score.drop / (allowed + 1e-9), _WORST_DROP))
         return max(factors)
@@ -94,6 +132,9 @@ class Budget:
                 )
 
 
-def caution(uncertainty: float) -> float:
-    """The factor by which an error may be larger on other samples: two standard errors, within a limit."""
-    return 1 + min(2 * uncertainty, _MOST_CAUTION)
+def _samples_needed(score: MetricScore, limit: float) -> float:
+    """For a share such as accuracy, enough that one changed sample does not use up the limit."""
+    is_share = 0 <= score.original <= 1 and score.drop == score.original - score.quantized and score.name != "loss"
+    if not is_share:
+        return _FEWEST_FOR_DROP
+    return max(_FEWEST_FOR_DROP, min(1 / limit, _ENOUGH_FOR_DROP) if limit else _ENOUGH_FOR_DROP)

@@ -19,12 +19,16 @@ class PortTrial(NamedTuple):
     comparison: Comparison  # with nothing quantized but this port
 
 
-def port_trials(evaluator: Evaluator, written: ModelFile, entry: int, samples: Sequence[Sample]) -> Iterator[PortTrial]:
+def port_trials(
+    evaluator: Evaluator, written: ModelFile, entry: int, samples: Sequence[Sample], with_errors: bool = True
+) -> Iterator[PortTrial]:
     signature, interface = written.model.entries[entry], evaluator.interfaces[entry]
     inputs, outputs = quantized_ports(signature.graph)
 
     def trial(role: str, position: int, name: str, actual: Outputs) -> PortTrial:
-        return PortTrial(Port(signature.graph, role, position, name), evaluator.compare(entry, samples, actual, True))
+        return PortTrial(
+            Port(signature.graph, role, position, name), evaluator.compare(entry, samples, actual, True, with_errors)
+        )
 
     reference = Runner(evaluator.reference.content, evaluator.reference.model, entry, interface)
     for position, (spec, port) in enumerate(zip(interface.inputs[:_MOST_INPUTS], inputs)):

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tfq_post.affine import Range, comparable, energy, sqnr
+from tfq_post.affine import energy, sqnr
 from tfq_post.data.samples import Sample
-from tfq_post.evaluate.fidelity import Pair, as_rows, cosines, decisions, error_growth, fidelity, regrets
+from tfq_post.evaluate.observed import Observed, Pair
 from tfq_post.evaluate.runner import Outputs
 from tfq_post.evaluate.scores import ChangedSample, MetricScore, OutputScore
-from tfq_post.evaluate.tasks import DECIDING, Task, labelled
-from tfq_post.evaluate.verdict import output_problem
+from tfq_post.evaluate.tasks.task import Judgement, Task
+from tfq_post.evaluate.views import USUAL_LIMIT, worst_piece
 
 _MOST_CHANGED = 8  # as many as anyone reads
 
 
-@dataclass
+@dataclass(frozen=True)
 class Comparison:
     """The scores of one file. Those of several entries add up."""
 
     outputs: list[OutputScore] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)  # of the outputs
+    uncertainties: list[float] = field(default_factory=list)  # of each output's noise over signal, as a share of it
     signal: float = 0.0
     noise: float = 0.0
+    samples: int = 0  # the typical ones
     metrics: list[MetricScore] = field(default_factory=list)
     changed: list[ChangedSample] = field(default_factory=list)
     uncertainty: float = 0.0  # the standard error of `noise`, as a share of it
     task_uncertainty: float = 0.0  # the same for `task_distortion`
-    tasks: list[Task] = field(default_factory=list)  # of the outputs
+    outranked: list[str] = field(default_factory=list)  # the problems that the user's own function does not share
 
     @property
     def sqnr(self) -> float:
@@ -44,17 +47,21 @@ class Comparison:
     @property
     def task_distortion(self) -> float:
         """The same in each task's own terms, and without state."""
-        figures = [output.task_sqnr for output in self.outputs if output.task_sqnr is not None]
+        figures = self._task_figures
         return sum(10 ** (-figure / 10) for figure in figures) / len(figures) if figures else self.distortion
 
     @property
     def task_sqnr(self) -> float:
         """Of the worst output."""
-        return min((output.task_sqnr for output in self.outputs if output.task_sqnr is not None), default=self.sqnr)
+        return min(self._task_figures, default=self.sqnr)
+
+    @property
+    def _task_figures(self) -> list[float]:
+        return [output.task_sqnr + output.allowance for output in self.outputs if output.task_sqnr is not None]
 
     @property
     def is_poor(self) -> bool:
-        return any(output.problem for output in self.outputs) or any(metric.has_fallen for metric in self.metrics)
+        return bool(self.problems)
 
     @property
     def problems(self) -> list[str]:
@@ -63,49 +70,76 @@ class Comparison:
         fallen = [metric for metric in self.metrics if metric.has_fallen]
         return outputs + [f"{m.name} goes from {m.original:.4g} to {m.quantized:.4g}" for m in fallen]
 
+    def with_evaluated(self, scores: Sequence[MetricScore]) -> Comparison:
+        """With the scores of the user's own function in front. If those hold, nothing else makes the file poor."""
+        if not any(score.tolerance for score in scores) or any(score.has_fallen for score in scores):
+            return replace(self, metrics=[*scores, *self.metrics])
+        return replace(
+            self,
+            outputs=[replace(output, problem="") for output in self.outputs],
+            metrics=[*scores, *(replace(metric, has_fallen=False) for metric in self.metrics)],
+            outranked=self.problems,
+        )
+
     def __add__(self, other: Comparison) -> Comparison:
         return Comparison(
-            self.outputs + other.outputs,
-            self.signal + other.signal,
-            self.noise + other.noise,
-            self.metrics + other.metrics,
-            (self.changed + other.changed)[: 2 * _MOST_CHANGED],
-            max(self.uncertainty, other.uncertainty),
-            max(self.task_uncertainty, other.task_uncertainty),
-            self.tasks + other.tasks,
+            outputs=self.outputs + other.outputs,
+            tasks=self.tasks + other.tasks,
+            uncertainties=self.uncertainties + other.uncertainties,
+            signal=self.signal + other.signal,
+            noise=self.noise + other.noise,
+            samples=min(self.samples, other.samples) if self.outputs else other.samples,
+            metrics=self.metrics + other.metrics,
+            changed=(self.changed + other.changed)[: 2 * _MOST_CHANGED],
+            uncertainty=max(self.uncertainty, other.uncertainty),
+            task_uncertainty=max(self.task_uncertainty, other.task_uncertainty),
         )
 
 
 def compare_outputs(
     names: Sequence[str], samples: Sequence[Sample], expected: Outputs, actual: Outputs, tasks: Sequence[Task] = ()
 ) -> Comparison:
-    """Rare samples come last, and count only in the decisions."""
+    """Rare samples come last, and count only in the decisions. Outputs that are no numbers are left out."""
     numeric = [i for i, value in enumerate(expected[0]) if value.dtype.kind in "biuf"]
+    observed = {i: Observed(samples, expected, actual, i) for i in numeric}
     typical = sum(not sample.is_rare for sample in samples)
     signal, noise = np.zeros((2, typical, len(names)))
-    found = Comparison(tasks=[tasks[i] for i in numeric if tasks])
+    scores = {}
     for i in numeric:
-        pairs, is_real = [comparable(w[i], g[i]) for w, g in zip(expected, actual)], expected[0][i].dtype.kind == "f"
-        signal[:, i] = [energy(want) for want, _ in pairs[:typical]]
-        noise[:, i] = [energy(got - want) for want, got in pairs[:typical]]
-        found.outputs.append(score := _score(names[i], pairs[:typical], is_real))
-        score.sqnr = sqnr(signal[:, i].sum(), noise[:, i].sum())
-        score.task = tasks[i].kind if tasks else ""
-        if score.task not in ("", "state") and any(want.size for want, _ in pairs[:typical]):
-            if score.task in ("regression", "image") and not tasks[i].is_guess:
-                _add_error_growth(score, *(labelled(samples, outputs, i) for outputs in (expected, actual)))
-            uncertainty = _judge(score, tasks[i], as_rows(pairs), typical, is_real)
-            found.task_uncertainty = max(found.task_uncertainty, uncertainty)
-    for index in np.argsort(-noise.sum(1), kind="stable")[:_MOST_CHANGED].tolist():
-        classes = [_top_class(outputs[index][numeric[0]]) if numeric else None for outputs in (expected, actual)]
-        figure = sqnr(signal[index].sum(), noise[index].sum())
-        found.changed.append(ChangedSample(samples[index].number, figure, *classes))
-    found.signal, found.noise = float(signal.sum()), float(noise.sum())
-    found.uncertainty = float(noise.sum(1).std() * typical**0.5 / max(noise.sum(), 1e-300))
-    return found
+        pairs = observed[i].pairs[:typical]
+        signal[:, i], noise[:, i] = [energy(want) for want, _ in pairs], [energy(got - want) for want, got in pairs]
+        scores[i] = _plain_score(names[i], sqnr(signal[:, i].sum(), noise[:, i].sum()), pairs, observed[i].is_real)
+    task_uncertainties = [0.0]
+    for task in dict.fromkeys(tasks[i] for i in numeric if tasks):
+        scores |= {i: replace(scores[i], task=task.kind, evidence=task.evidence or "none") for i in task.outputs}
+        if all(observed[i].typical for i in task.outputs):
+            judgements = task.judge([observed[i] for i in task.outputs], [scores[i] for i in task.outputs])
+            for i, judgement in zip(task.outputs, judgements):
+                scores[i], uncertainty = _judged(scores[i], _with_pieces(judgement, task, observed[i]))
+                task_uncertainties.append(uncertainty)
+    worst = np.argsort(-noise.sum(1), kind="stable")[:_MOST_CHANGED].tolist()
+    return Comparison(
+        outputs=list(scores.values()),
+        tasks=[tasks[i] for i in numeric if tasks],
+        uncertainties=[_uncertainty_of_ratio(signal[:, i], noise[:, i]) for i in numeric],
+        signal=float(signal.sum()),
+        noise=float(noise.sum()),
+        samples=typical,
+        changed=[
+            ChangedSample(
+                samples[index].number,
+                sqnr(signal[index].sum(), noise[index].sum()),
+                *(_top_class(outputs[index][numeric[0]]) if numeric else None for outputs in (expected, actual)),
+            )
+            for index in worst
+        ],
+        uncertainty=float(noise.sum(1).std() * typical**0.5 / max(noise.sum(), 1e-300)),
+        task_uncertainty=max(task_uncertainties),
+    )
 
 
-def _score(name: str, pairs: list[Pair], is_real: bool) -> OutputScore:
+def _plain_score(name: str, figure: float, pairs: list[Pair], is_real: bool) -> OutputScore:
+    """The figures that need no task."""
     first = pairs[0][0]
     agreement = None
     if not is_real:
@@ -114,45 +148,45 @@ def _score(name: str, pairs: list[Pair], is_real: bool) -> OutputScore:
         agreement = _share(pairs, lambda values: values.argmax(-1))
     largest = max(float(np.abs(got - want).max(initial=0)) for want, got in pairs)
     varies = [any(not np.array_equal(pair[side], pairs[0][side]) for pair in pairs) for side in (0, 1)]
-    return OutputScore(name, 0.0, agreement, largest if largest < 3e38 else 3e38, is_constant=varies == [True, False])
+    return OutputScore(name, figure, agreement, largest if largest < 3e38 else 3e38, varies == [True, False])
 
 
-def _add_error_growth(score: OutputScore, before: Pair | None, after: Pair | None) -> None:
-    if not before or not after:
-        return
-    parts = [*before, after[1]]
-    # With no axis of channels, an image's columns are pixels.
-    if score.task == "image" and before[1].ndim <= 3:
-        parts = [part.ravel() for part in parts]
-    if (growth := error_growth(*parts)) is not None:
-        score.error_growth = min(float(growth.max()), 3e38)
+def _with_pieces(judgement: Judgement, task: Task, observed: Observed) -> Judgement:
+    """Whatever a joined output is for, none of its parts may be lost to another's range."""
+    if task.pieces is None or not judgement.views:
+        return judgement
+    return replace(judgement, views=[*judgement.views, *worst_piece(observed.typical, task.pieces)])
 
 
-def _judge(score: OutputScore, task: Task, rows: list[Pair], typical: int, is_real: bool) -> float:
-    """Fill in the task's figures, and return their uncertainty."""
-    counts, has_classes = decisions(task, rows, is_real), task.kind == "classification" and is_real
-    lost = np.array([regrets(task, *pair).mean() for pair in rows[:typical] if pair[0].size]) if has_classes else None
-    if task.is_logits and not task.is_guess:
-        rows = _clipped_alike(rows)
-    even = [pair for pair in rows[:typical] if pair[0].size]
-    # Rare samples hold nearly all the signal of a rare event.
-    is_event = task.kind in DECIDING and not task.is_guess
-    # With no positive to go by, logits can only be judged by their values.
-    by_values = not is_real or (is_event and task.is_logits and counts and not counts.positives.any())
-    found = fidelity(Task("image") if by_values else task, rows if is_event else even)
-    score.task_sqnr, score.task_sqnr_interval, uncertainty, score.column = found
-    if counts:
-        score.positives, _, score.misses, score.false_alarms = (int(part.sum()) for part in counts)
-    if task.kind == "embedding":
-        score.cosine = float(np.nan_to_num(np.mean([cosines(*pair).mean() for pair in even])))
-    score.problem = output_problem(task, score, counts, lost, sum(len(want) for want, _ in even))
-    return uncertainty
+def _judged(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, float]:
+    """The score with the figures of the view that has least to spare, and that view's uncertainty."""
+    if not judgement.views:
+        return score, 0.0
+    allowances = [0.0, *(USUAL_LIMIT - (view.limit or USUAL_LIMIT) for view in judgement.views[1:])]
+    view, allowance = min(zip(judgement.views, allowances), key=lambda pair: pair[0].sqnr + pair[1])
+    problems = judgement.problem, view.problem, *(other.problem for other in judgement.views)
+    score = replace(
+        score,
+        task_sqnr=view.sqnr,
+        task_sqnr_interval=view.interval,
+        column=view.column,
+        view=view.name,
+        allowance=allowance,
+        cosine=judgement.cosine,
+        error_growth=judgement.error_growth,
+        problem=next(filter(None, problems), ""),
+    )
+    if counts := judgement.decisions:
+        positives, _, misses, false_alarms = (int(part.sum()) for part in counts)
+        score = replace(score, positives=positives, misses=misses, false_alarms=false_alarms)
+    return score, view.uncertainty
 
 
-def _clipped_alike(rows: list[Pair]) -> list[Pair]:
-    """Where the quantized logits end is no error in itself: what it costs shows in the decisions."""
-    ends = Range.union(Range.of(got) for _, got in rows)
-    return [(np.clip(want, *ends), got) for want, got in rows] if ends.low < ends.high else rows
+def _uncertainty_of_ratio(signal: np.ndarray, noise: np.ndarray) -> float:
+    """The standard error of Σ noise / Σ signal, as a share of it."""
+    if not (0 < noise.sum() < np.inf and signal.sum() > 0):
+        return 0.0
+    return float((noise / noise.sum() - signal / signal.sum()).std() * len(noise) ** 0.5)
 
 
 def _share(pairs: list[Pair], decide: Callable[[np.ndarray], np.ndarray]) -> float:

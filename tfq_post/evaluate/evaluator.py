@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,14 @@ import numpy as np
 from tfq_post.data.samples import Interface, Sample, sequences_of
 from tfq_post.data.splits import Split
 from tfq_post.evaluate.comparison import Comparison, compare_outputs
-from tfq_post.evaluate.metric_choice import MetricChoice
+from tfq_post.evaluate.loss import problem_without_labels
+from tfq_post.evaluate.metric_choice import Measure, MetricChoice
+from tfq_post.evaluate.observed import Observed
+from tfq_post.evaluate.predictor import Predictor
 from tfq_post.evaluate.runner import Outputs, Runner
-from tfq_post.evaluate.tasks import Task, infer_tasks, labelled
+from tfq_post.evaluate.tasks.recognition import recognize_tasks
+from tfq_post.evaluate.tasks.task import Task
+from tfq_post.evaluate.user_function import UserFunction
 from tfq_post.frontend.source import Source
 from tfq_post.graph.model import Model
 from tfq_post.graph.names import output_labels
@@ -44,6 +48,9 @@ class Evaluator:
     interfaces: Sequence[Interface]
     metric_choice: MetricChoice = field(default_factory=MetricChoice)
     tasks: Sequence[Sequence[Task]] = ()  # by entry; without them, only the plain figures are measured
+    user_function: UserFunction | None = None
+    # The float model's side of each metric, by the ids of the samples, which `reference` keeps alive.
+    _measures: dict[tuple, list[Measure]] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(source: Source, canonical: Model, splits: Sequence[Split], metric_choice: MetricChoice) -> Evaluator:
@@ -54,17 +61,30 @@ class Evaluator:
             reference = ModelFile(model := runnable(canonical), write_model(model))
         return Evaluator(reference, [split.interface for split in splits], metric_choice)
 
-    def with_tasks(self, splits: Sequence[Split], stated: Mapping[str, str], pinned: Collection[str] = ()) -> Evaluator:
-        """`stated` are the user's tasks by output, and `pinned` the names and globs that the user gave ranges."""
-        compiled, tasks = self.metric_choice.compiled, []
+    def with_user_function(self, function: Callable | None) -> Evaluator:
+        if function is None:
+            return self
+        return replace(self, user_function=UserFunction(function, self.predictor(self.reference)))
+
+    def with_tasks(self, splits: Sequence[Split], stated: Mapping[str, str]) -> Evaluator:
+        """`stated` are the user's tasks, by output."""
+        tasks, losses = [], self.metric_choice.losses
         for number, (entry, split) in enumerate(zip(self.reference.model.entries, splits)):
-            samples, losses = split.for_tasks, compiled.losses if compiled else {}
-            found = infer_tasks(entry, split.interface, samples, self.expected(number, samples), losses, stated)
-            tasks.append([_as_pinned(name, task, pinned) for name, task in zip(entry.output_names, found)])
+            expected = self.expected(number, samples := split.for_tasks)
+            tasks.append(recognize_tasks(entry, split.interface, samples, expected, losses, stated))
         return replace(self, tasks=tasks)
 
     def check_metric_names(self) -> None:
-        self.metric_choice.check_names([label for labels in output_labels(self.reference.model) for label in labels])
+        outputs = [label for labels in output_labels(self.reference.model) for label in labels]
+        self.metric_choice.check_names(outputs, list(self.user_function.original) if self.user_function else ())
+
+    def predictor(self, written: ModelFile) -> Predictor:
+        """What `result.predict` would be for this file."""
+
+        def run(entry: int, samples: Sequence[Sample]) -> Outputs:
+            return Runner(written.content, written.model, entry, self.interfaces[entry]).run(samples)
+
+        return Predictor(written.model, self.interfaces, run, self.metric_choice.restructure)
 
     @property
     def is_large(self) -> bool:
@@ -101,28 +121,48 @@ class Evaluator:
         return self.run(self.reference, entry, samples)
 
     def score(
-        self, written: ModelFile, samples: Samples, kernels: str = "xnnpack", with_metric: bool = False
+        self, written: ModelFile, samples: Samples, with_metric: bool = False, with_errors: bool = True
     ) -> Comparison:
+        """Without `with_errors`, which take several calls of a metric, none is found to have fallen."""
         total = Comparison()
         for entry, drawn in enumerate(samples):
             if drawn:
-                total += self.compare(entry, drawn, self.run(written, entry, drawn, kernels), with_metric)
+                total += self.compare(entry, drawn, self.run(written, entry, drawn), with_metric, with_errors)
         return total
 
-    def compare(self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool) -> Comparison:
+    def judge(self, written: ModelFile, samples: Samples, with_errors: bool = True) -> Comparison:
+        """With all the evidence, the user's own function included. For files that may ship, since that is slow."""
+        comparison = self.score(written, samples, with_metric=True, with_errors=with_errors)
+        if self.user_function is None:
+            return comparison
+        return comparison.with_evaluated(self.user_function.scores(self.predictor(written), hash(written.content)))
+
+    def compare(
+        self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool, with_errors: bool = True
+    ) -> Comparison:
+        """One entry's outputs against the reference's."""
         expected = self.expected(entry, samples)
         names, tasks = output_labels(self.reference.model)[entry], self.tasks[entry] if self.tasks else ()
         comparison = compare_outputs(names, samples, expected, actual, tasks)
-        if with_metric:
-            pairs = {i: pair for i in range(len(names)) if (pair := labelled(samples, expected, i))}
-            for metric in self.metric_choice.metrics(names, tasks, pairs):
-                after = labelled(samples, actual, metric.output)
-                score = after and metric.score(names[metric.output], *pairs[metric.output], after[1])
-                comparison.metrics += [score] if score else []
-        return comparison
+        if not with_metric:
+            return comparison
+        if (key := (entry, *map(id, samples))) not in self._measures:
+            self._measures[key] = self.metric_choice.measures(names, tasks, samples, expected)
+        is_budgeted, scores = self.metric_choice.budget.max_drop is not None, []
+        for baseline, predictions in self._measures[key]:
+            if (values := predictions(actual)) is not None:
+                scores.append(baseline.score(values, with_errors, is_budgeted))
+        problems = self._loss_problems(names, tasks, samples, expected, actual)
+        outputs = [replace(each, problem=each.problem or problems.get(each.name, "")) for each in comparison.outputs]
+        return replace(comparison, outputs=outputs, metrics=[score for score in scores if score])
 
-
-def _as_pinned(name: str, task: Task, pinned: Collection[str]) -> Task:
-    """Whoever pins the range of what looks like logits knows that the depths are of no use."""
-    is_pinned = any(pattern == name or fnmatchcase(name, pattern) for pattern in pinned)
-    return task._replace(is_guess=False) if task.is_logits and is_pinned else task
+    def _loss_problems(
+        self, names: Sequence[str], tasks: Sequence[Task], samples: Sequence[Sample], expected: Outputs, actual: Outputs
+    ) -> dict[str, str]:
+        """For the outputs that have a loss and no labels. Tasks that decide use the float outputs as targets anyway."""
+        problems = {}
+        for position, loss in self.metric_choice.losses.items():
+            observed = Observed(samples, expected, actual, position)
+            if loss.function and not tasks[position].decides and observed.labels is None and observed.batched:
+                problems[names[position]] = problem_without_labels(loss.function, *observed.batched)
+        return problems

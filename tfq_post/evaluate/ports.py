@@ -9,16 +9,18 @@ from tfq_post.affine import Range
 from tfq_post.data.sampler import spread
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.evaluate.runner import Outputs
-from tfq_post.evaluate.tasks import Task
+from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Graph, Tensor
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
+from tfq_post.plan.fallbacks import CLASH_RATIO
 
 # Ratios of spans. Two recordings can differ in loudness by the first, so that it counts only in a poor result.
 _UNLIKE, _UNMISTAKABLE = 4, 100
 # Fewer clipped values than these, as a share and as a count, are the tail that any range cuts off.
 _SATURATED, _STRAYS = 0.01, 4
 _LOOKED_AT, _VALUES_LOOKED_AT = 32, 1 << 20  # samples at least, and more if they are small
+_FEW_LEVELS = 32
 
 
 class Saturation(NamedTuple):
@@ -26,6 +28,17 @@ class Saturation(NamedTuple):
     name: str
     share: float
     covered: Range
+
+
+class Clash(NamedTuple):
+    """An output that puts two of its parts on one scale, although their ranges are far apart."""
+
+    output: str
+    fine: str  # the layers that make the two
+    coarse: str
+    fine_range: Range
+    coarse_range: Range
+    levels: float  # that the finer one gets
 
 
 class ScaleMismatch(NamedTuple):
@@ -72,9 +85,26 @@ def check_outputs(
 ) -> Iterator[Saturation]:
     """Logits are judged by the decisions that clipping changes."""
     for position, (name, port, task) in enumerate(zip(names, ports, tasks)):
-        if task.is_guess or not task.is_logits:
+        if not task.is_logits:
             values = [expected[index][position] for index in spread(len(expected), 4 * _LOOKED_AT)]
             yield from _saturation("output", name, port, values)
+
+
+def check_pieces(
+    names: Sequence[str], ports: Sequence[Tensor], tasks: Sequence[Task], expected: Outputs
+) -> Iterator[Clash]:
+    """From the float model's values and the ports' scales alone, so that it serves any tool's file."""
+    for position, (name, port, task) in enumerate(zip(names, ports, tasks)):
+        values = [expected[index][position].ravel() for index in spread(len(expected), 4 * _LOOKED_AT)]
+        if not port.params or not task.pieces or any(each.size != task.pieces.numbers.size for each in values):
+            continue
+        table = np.stack(values)
+        pieces = [(Range.of(table[:, task.pieces.numbers == i]), layer) for i, layer in enumerate(task.pieces.names)]
+        if pieces := sorted((piece for piece in pieces if piece[0].span), key=lambda piece: piece[0].span):
+            (fine_range, fine), (coarse_range, coarse) = pieces[0], pieces[-1]
+            levels = max(fine_range.span / port.params.step, 1)
+            if levels < _FEW_LEVELS and coarse_range.span > CLASH_RATIO * fine_range.span:
+                yield Clash(name, fine, coarse, fine_range, coarse_range, levels)
 
 
 def _saturation(role: str, name: str, port: Tensor, values: Sequence[np.ndarray]) -> Iterator[Saturation]:

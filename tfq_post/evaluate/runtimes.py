@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfq_post.affine import comparable
+from tfq_post.affine import comparable, energy
 from tfq_post.data.samples import Sample, restarted
 from tfq_post.errors import QuantizationError, plural
 from tfq_post.evaluate.arena import ample_arena
@@ -15,7 +15,7 @@ from tfq_post.evaluate.evaluator import Evaluator, ModelFile
 from tfq_post.evaluate.ports import quantized_ports
 from tfq_post.evaluate.runner import Outputs, decode
 from tfq_post.evaluate.scores import RuntimeCheck
-from tfq_post.evaluate.verdict import UNUSABLE_SQNR
+from tfq_post.evaluate.tasks.task import UNUSABLE_SQNR
 from tfq_post.graph.model import Model, Tensor
 from tfq_post.ops.ethos_u import NPU_OP
 from tfq_post.ops.memory import cmsis_allowance, estimated_arena
@@ -28,6 +28,7 @@ from tfq_post.runtime.session import RunError
 # Reference kernels are about a hundred times slower than XNNPACK: these are the multiply-adds they get.
 _REFERENCE_WORK, _MICRO_WORK = 5e7, 5e8
 _MOST_SAMPLES = 8  # a wrong kernel shows in any few
+_ENOUGH_VALUES, _MOST_TO_CONFIRM = 4096, 64  # of the outputs, and samples, to be sure that one is wrong
 _ROUNDING_STEPS = 2.5
 # Kernels round differently, but a runtime this much worse than XNNPACK computes something else.
 _WORSE_BY, _GOOD_ENOUGH = 6.0, 25.0
@@ -76,11 +77,21 @@ class RuntimeChecks:
         gap = _steps_apart(outputs, self.evaluator.run(self.written, 0, samples), ports, float_step=1e-6)
         is_worse = sqnr < min(usual - _WORSE_BY * (1 if len(samples) > 1 else 2), _GOOD_ENOUGH)
         # Where an output is only a step or two high, one step is all of its SQNR.
-        differs = is_worse and not gap <= _ROUNDING_STEPS
+        differs = is_worse and not gap <= _ROUNDING_STEPS and not self._is_one_samples_fault(samples, outputs)
         check = RuntimeCheck(runtime, True, sqnr, plural(len(samples), "sample"))
         if sqnr < UNUSABLE_SQNR and not differs:
             check.sqnr, check.detail = None, f"{check.detail}, with results like XNNPACK's"
         return RuntimeResult(check, usual if differs else None)
+
+    def _is_one_samples_fault(self, samples: Sequence[Sample], outputs: Outputs) -> bool:
+        """Whether the two runtimes are alike once the worst sample of each is set aside."""
+        if len(samples) <= _MOST_SAMPLES:
+            return False
+        expected = self.evaluator.expected(0, samples)
+        errors = [
+            sorted(map(_error, expected, run))[:-1] for run in (outputs, self.evaluator.run(self.written, 0, samples))
+        ]
+        return sum(errors[0]) <= 10 ** (_WORSE_BY / 10) * sum(errors[1])
 
     def _reference_kernels(self) -> RuntimeResult:
         runtime = "reference kernels"
@@ -89,20 +100,37 @@ class RuntimeChecks:
             return RuntimeResult(check, needs_xnnpack=True)
         samples = self._reference_samples
         try:
-            return self._scored(runtime, samples, self.evaluator.run(self.written, 0, samples, "reference"))
+            return self._confirmed(self._on_kernels(runtime, "reference", samples), "reference")
         except RunError as error:
             if "Didn't find op" not in str(error):
                 raise
         # The reference resolver lacks a few ops, in any type.
-        return self._scored("built-in kernels", samples, self.evaluator.run(self.written, 0, samples, "builtin"))
+        return self._confirmed(self._on_kernels("built-in kernels", "builtin", samples), "builtin")
+
+    def _on_kernels(self, runtime: str, kernels: str, samples: Sequence[Sample]) -> RuntimeResult:
+        return self._scored(runtime, samples, self.evaluator.run(self.written, 0, samples, kernels))
+
+    def _confirmed(self, result: RuntimeResult, kernels: str) -> RuntimeResult:
+        """A disagreement gets a second look on more samples."""
+        if result.xnnpack_sqnr is None:
+            return result
+        return self._on_kernels(result.check.runtime, kernels, self._samples_to_confirm(self._reference_samples))
+
+    def _samples_to_confirm(self, first: Sequence[Sample]) -> list[Sample]:
+        """Of a few softmax rows, the one near a tie carries all the error, whichever kernels round it."""
+        values = max(sum(tensor.size for tensor in self.written.model.graphs[0].outputs), 1)
+        return restarted(self.samples[: int(np.clip(_ENOUGH_VALUES / values, len(first), _MOST_TO_CONFIRM))])
 
     def _micro(self) -> RuntimeResult:
-        model, runtime = self.written.model, "tflite-micro"
         if not micro.is_installed():
-            return RuntimeResult(estimated_memory(model), missing_extra="tflm")
-        graph, samples = model.graphs[0], self._few_samples(_MICRO_WORK)
+            return RuntimeResult(estimated_memory(self.written.model), missing_extra="tflm")
         if self.evaluator.interfaces[0].feedback:
-            samples = samples[:1]
+            return self._on_micro(self._few_samples(_MICRO_WORK)[:1])
+        result = self._on_micro(samples := self._few_samples(_MICRO_WORK))
+        return result if result.xnnpack_sqnr is None else self._on_micro(self._samples_to_confirm(samples))
+
+    def _on_micro(self, samples: Sequence[Sample]) -> RuntimeResult:
+        model, graph, runtime = self.written.model, self.written.model.graphs[0], "tflite-micro"
         assert isinstance(self.written.content, bytes)
         inputs = [sample.filled(graph.inputs) for sample in samples]
         restarts = [not sample.continues for sample in samples]
@@ -164,6 +192,11 @@ def _with_memory(check: RuntimeCheck, model: Model, arena: int, is_estimate: boo
         resolver=resolver_lines(model),
         cmsis_nn_bytes=scratch,
     )
+
+
+def _error(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    pairs = (comparable(want, got) for want, got in zip(expected, actual) if want.dtype.kind in "biuf")
+    return sum(energy(got - want) for want, got in pairs)
 
 
 def _steps_apart(first: Outputs, second: Outputs, ports: Sequence[Tensor], float_step: float = 1.0) -> float:

@@ -1,8 +1,15 @@
-"""What evaluation finds. The field names are part of the report's JSON: add fields after KW_ONLY, never rename."""
+"""What evaluation finds. The field names are part of the report's JSON: add fields with `added_later`, never rename."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # those that users can ask for by name
+LOSS = "loss"  # the name of the compiled loss among the metrics
+
+
+def added_later(default: Any) -> Any:
+    """A field that is stored only if it differs from its default, so that an older report is saved as it was read."""
+    return field(default=default, kw_only=True, metadata={"omitted_at_default": True})
 
 
 @dataclass
@@ -23,6 +30,9 @@ class OutputScore:
     false_alarms: int | None = None
     error_growth: float | None = None  # the worst column's error against the labels, over the float model's
     problem: str = ""  # why it is poor, if it is
+    evidence: str = added_later("")  # for the task: "stated", "loss", "graph", "labels" or "none"
+    view: str = added_later("")  # what `task_sqnr` is of, such as "relative to each value"
+    allowance: float = added_later(0.0)  # dB by which that view's limit lies below the usual one
 
 
 @dataclass
@@ -36,6 +46,9 @@ class MetricScore:
     samples: int = 0
     has_fallen: bool = False  # by more than is harmless, and than chance explains
     at_chance: bool = False  # the float model does no better than with the labels shuffled
+    tolerance: float | None = added_later(None)  # the drop that is harmless
+    standard_error: float | None = added_later(None)  # of the drop, where it was measured
+    is_from_evaluate: bool = added_later(False)
 
 
 @dataclass

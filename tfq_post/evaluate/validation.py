@@ -10,11 +10,19 @@ from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.conformance import violations
 from tfq_post.evaluate.delegates import delegations
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
-from tfq_post.evaluate.ports import Saturation, ScaleMismatch, check_inputs, check_outputs, quantized_ports
+from tfq_post.evaluate.ports import (
+    Clash,
+    Saturation,
+    ScaleMismatch,
+    check_inputs,
+    check_outputs,
+    check_pieces,
+    quantized_ports,
+)
 from tfq_post.evaluate.runtimes import RuntimeChecks, RuntimeResult
 from tfq_post.evaluate.scores import Delegation
 from tfq_post.graph.model import Tensor
-from tfq_post.graph.names import Port
+from tfq_post.graph.names import Port, output_labels
 from tfq_post.ops.targets import target_for
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.runtime.workers import in_background
@@ -28,6 +36,7 @@ class Validation:
 
     comparison: Comparison
     ports: list[Saturation | ScaleMismatch]
+    clashes: list[Clash]
     runtimes: list[RuntimeResult]
     port_trials: list[PortTrial]  # only of a poor result
     delegates: list[Delegation]
@@ -53,14 +62,14 @@ def validate(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
             f"{'; '.join(problems[:3])}. Keep that layer float with `overrides`, and please report this."
         )
-    ports, trials = list[Saturation | ScaleMismatch](), list[PortTrial]()
+    ports, clashes, trials = list[Saturation | ScaleMismatch](), list[Clash](), list[PortTrial]()
 
     def on_the_side() -> list[Delegation]:
         checks.run_ahead(target)
         return [] if target.static_shapes else delegations(testable, with_xnnpack=not evaluator.is_large)
 
     with in_background(on_the_side, wait=evaluator.is_large) as delegated:
-        comparison = evaluator.score(testable, [split.for_report for split in splits], with_metric=True)
+        comparison = evaluator.judge(testable, [split.for_report for split in splits])
         for number, (split, entry) in enumerate(zip(splits, testable.model.entries)):
             if not recipe.is_integer or split.validation_origin == RANDOM:
                 continue
@@ -68,9 +77,9 @@ def validate(
             calibration = split.ordinary if split.validation_origin == GIVEN else []
             padded = {i: paddings[tensor] for i, tensor in enumerate(split.entry.graph.inputs) if tensor in paddings}
             ports += check_inputs(split.interface, inputs, calibration, samples, comparison.is_poor, padded)
-            ports += check_outputs(
-                entry.output_names, outputs, evaluator.tasks[number], evaluator.expected(number, samples)
-            )
+            tasks, expected = evaluator.tasks[number], evaluator.expected(number, samples)
+            ports += check_outputs(entry.output_names, outputs, tasks, expected)
+            clashes += check_pieces(output_labels(testable.model)[number], outputs, tasks, expected)
             if comparison.is_poor:
                 trials += port_trials(evaluator, testable, number, samples[:_TRIAL_SAMPLES] + split.rare)
-    return Validation(comparison, ports, list(checks.for_target(target)), trials, delegated.result())
+    return Validation(comparison, ports, clashes, list(checks.for_target(target)), trials, delegated.result())

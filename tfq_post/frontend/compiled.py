@@ -14,6 +14,8 @@ class CompiledMetric(NamedTuple):
 class CompiledLoss(NamedTuple):
     name: str  # of Keras' function, such as "mean_squared_error", or a custom loss's own
     from_logits: bool
+    is_builtin: bool = False  # whether it is Keras' own
+    function: Callable[..., float] | None = None  # of labels and predictions; NaN where it cannot take them
 
 
 class Compiled(NamedTuple):

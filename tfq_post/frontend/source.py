@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,11 @@ class Source:
     size: int
     keras: Watcher | None = None
     compiled: Compiled | None = None
+
+    @property
+    def restructure(self) -> Callable[[list], Any] | None:
+        """From flat outputs to the form in which a Keras model gives them."""
+        return self.keras.restructure if self.keras else None
 
 
 def open_source(model: Any, data: Any, settings: ExportSettings) -> Source:

@@ -16,12 +16,12 @@ from tfq_post.plan.fallbacks import clashing_outputs, fallback_reason, index_car
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
 from tfq_post.plan.recording import departed_layers
-from tfq_post.plan.sensitive import sensitive_ops
+from tfq_post.plan.sensitive import REASONS, sensitive_ops
 from tfq_post.plan.weights import stored_bits
 from tfq_post.recipe.entries import INT8, Precision
 from tfq_post.recipe.recipe import Recipe
 
-_REASONS = {
+_CHOOSERS = {
     "planner": "set by the recipe",
     "small_layers": "set by the recipe",
     "overrides": "set by overrides",
@@ -47,7 +47,7 @@ class _Chooser:
     def __init__(self, model: Model, ranges: Ranges, recipe: Recipe, target: Target) -> None:
         self.model, self.ranges, self.recipe, self.target = model, ranges, recipe, target
         self.kept_float = _kept_float(model, ranges, recipe, target) if recipe.is_integer else {}
-        self.sensitive = sensitive_ops(model, ranges, target) if recipe.scheme == "int8" else {}
+        self.sensitive = sensitive_ops(model, ranges, target, recipe.int16_for) if recipe.scheme == "int8" else {}
         # Bytes that the model casts to float are quantized already, with a scale of 1.
         self.pixels = {t for entry in model.entries for t in entry.graph.inputs if t.dtype in ("uint8", "int8")}
 
@@ -83,7 +83,7 @@ class _Chooser:
         if op in self.kept_float:
             return Choice("float", 32, self.kept_float[op])
         if op in self.sensitive and is_open and not fallback_reason(op, "int16", self.ranges):
-            return Choice("int16", 8, self.sensitive[op])
+            return Choice("int16", 8, REASONS[self.sensitive[op]])
         return self._float(op, fixed) if asked == "float" else self._integer(op, fixed)
 
     def _float(self, op: Op, fixed: Precision | None) -> Choice:
@@ -125,7 +125,7 @@ class _Chooser:
         layer = self.recipe.layers[op.layer]
         if layer.chosen_by == "budget" and (bits == 4 or layer.precision == INT8):
             return "lowered to meet the budget"
-        return _REASONS[layer.chosen_by]
+        return _CHOOSERS[layer.chosen_by]
 
 
 def _for_op(op: Op, precision: Precision) -> Precision:

@@ -1,29 +1,40 @@
 """The few ops that get 16 bits in an 8-bit model, because 8 cannot hold what they compute."""
 
+from collections.abc import Collection
+
 from tfq_post.affine import Range, sqnr
 from tfq_post.graph.model import Model, Op
 from tfq_post.ops.patterns import Patterns
 from tfq_post.ops.table import spec_of
 from tfq_post.ops.targets import Target
 from tfq_post.plan.ranges import Ranges
+from tfq_post.recipe.recipe import Int16Ops
 
 # With a variance this far below the largest, int8 leaves it too few codes for its inverse root.
 _UNEVEN = 12
 
+REASONS: dict[Int16Ops, str] = {
+    "lstm_cells": "an LSTM's cell state adds up small changes",
+    "normalizations": "its rows' variances are too uneven for 8 bits",
+    "small_values": "its values are too small for the kernel's fixed 8-bit scale",
+}
 
-def sensitive_ops(model: Model, ranges: Ranges, target: Target) -> dict[Op, str]:
-    patterns, found = Patterns(model), dict[Op, str]()
+
+def sensitive_ops(model: Model, ranges: Ranges, target: Target, kinds: Collection[Int16Ops]) -> dict[Op, Int16Ops]:
+    """The ops of these kinds, each with its own."""
+    patterns, found = Patterns(model), dict[Op, Int16Ops]()
+    kind: Int16Ops
     for op in model.ops():
         if ops := patterns.lstm_cell(op):
-            reason = "an LSTM's cell state adds up small changes"
+            kind = "lstm_cells"
         elif (ops := patterns.normalization(op)) and _is_uneven(ranges.measured.get(op.input(0))):
-            reason = "its rows' variances are too uneven for 8 bits"
+            kind = "normalizations"
         elif _is_lost_in_rounding(op, ranges) and patterns.is_inner(op):
-            ops, reason = patterns.attention(op) or [op], "its values are too small for the kernel's fixed 8-bit scale"
+            ops, kind = patterns.attention(op) or [op], "small_values"
         else:
             continue
-        if not any(target.refusal(each, "int16") for each in ops):
-            found |= dict.fromkeys(ops, reason)
+        if kind in kinds and not any(target.refusal(each, "int16") for each in ops):
+            found |= dict.fromkeys(ops, kind)
     return found
 
 

@@ -12,6 +12,7 @@ WeightBits = Literal[4, 8, 16, 32]  # 16 and 32 are floats
 TaskKind = Literal["classification", "binary", "multilabel", "mask", "regression", "embedding", "image", "state"]
 # What a program does with logits, which says where their range may be cut short.
 Decides = Literal["threshold", "logit threshold", "top logit"]
+Evidence = Literal["stated", "loss", "graph", "labels"]  # for a task, the strongest first
 Chooser = Literal["planner", "overrides", "small_layers", "repair", "budget"]
 
 
@@ -86,6 +87,6 @@ class Output(Input):
     """An output's type, and what a program does with it."""
 
     task: TaskKind | None = None
+    evidence: Evidence | None = None
     is_logits: bool = False
-    is_guess: bool = False
     clipped_for: Decides | None = None

@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tfq_post.errors import QuantizationError
 from tfq_post.recipe.entries import DataType, Input, Layer, Output, Precision
@@ -29,6 +29,7 @@ Estimator = Literal["minmax", "percentile", "mse"]
 Concat = Literal["auto", "share", "rescale"]
 CustomOpForm = Literal["integer", "float_output"]
 RnnState = Literal["variables", "ports"]
+Int16Ops = Literal["lstm_cells", "normalizations", "small_values"]
 Effort = Literal["none", "normal", "high"]
 
 
@@ -90,6 +91,7 @@ class Recipe:
 
     held_out: int | None = None  # the most samples of `data` that calibration leaves for validation
     pinned: tuple[str, ...] = ()  # the names in `ranges`, whose values must be given again
+    int16_for: tuple[Int16Ops, ...] = get_args(Int16Ops)  # the ops that get 16 bits in an 8-bit model
     form: Form = Form()
     tuning: Tuning = Tuning()
     inputs: Mapping[str, Input] = field(default_factory=dict)

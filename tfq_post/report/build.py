@@ -9,6 +9,7 @@ from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.histogram import Histogram
 from tfq_post.calibrate.statistics import Statistics, TensorStatistics
 from tfq_post.data.splits import RANDOM
+from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator
 from tfq_post.evaluate.latency import measure_latency
 from tfq_post.evaluate.validation import Validation
@@ -19,13 +20,14 @@ from tfq_post.ops.regions import Regions
 from tfq_post.ops.targets import default_port_type
 from tfq_post.ops.timing import int8_share, matrix_work, slowdown
 from tfq_post.report import findings
-from tfq_post.report.accuracy_findings import accuracy_findings, budget_findings
-from tfq_post.report.describe import describe_float_ops, describe_layers, describe_ports
+from tfq_post.report.accuracy_findings import accuracy_findings
+from tfq_post.report.budget_findings import budget_findings
+from tfq_post.report.describe import describe_budget, describe_float_ops, describe_layers, describe_ports
 from tfq_post.report.layer_errors import deferred_layer_errors
 from tfq_post.report.metadata_findings import metadata_findings
 from tfq_post.report.micro_findings import micro_findings
 from tfq_post.report.plan_findings import four_bit_findings, plan_findings
-from tfq_post.report.records import Budget, Finding, Record
+from tfq_post.report.records import Finding, Record
 from tfq_post.report.repair import describe_repair, repair_findings
 from tfq_post.report.report import Report
 from tfq_post.report.request import Request
@@ -47,6 +49,7 @@ class Run:
     evaluator: Evaluator
     selection: Selection
     validation: Validation
+    by_folds: Comparison | None  # for a budget that the held-out samples were too few to prove
     overrides: dict[str, str]  # which give the same file without a search
 
     @property
@@ -60,7 +63,9 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
     models = run.evaluator.reference.model, run.candidate.testable.model
     report = Report(
         **vars(_record(run, request)),
-        measure_layers=None if sensitivity is False else deferred_layer_errors(run.candidate, run.original, splits),
+        measure_layers=None
+        if sensitivity is False
+        else deferred_layer_errors(run.candidate, run.original, splits, run.evaluator.tasks),
         measure_latency=partial(measure_latency, models, splits[0].interface, [sample, sample]),
     )
     if sensitivity or (run.validation.comparison.is_poor and is_quick(run.original)):
@@ -99,8 +104,12 @@ def _record(run: Run, request: Request) -> Record:
     if not request.budget:
         return record
     arena_bytes = (record.memory and record.memory.arena_bytes) or 0
-    is_met = request.budget.is_met(comparison, record.quantized_bytes, arena_bytes)
-    return replace(record, budget=Budget(str(request.budget), is_met, run.overrides, run.selection.search_samples))
+    budget = describe_budget(request.budget, run.by_folds or comparison, record.quantized_bytes, arena_bytes)
+    folded = run.by_folds.samples if run.by_folds else 0
+    searched = run.selection.search_samples
+    return replace(
+        record, budget=replace(budget, overrides=run.overrides, search_samples=searched, samples_by_folds=folded)
+    )
 
 
 def _as_shipped(calibration: Calibration, candidate: Candidate) -> Statistics | None:
@@ -125,8 +134,11 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     yield from four_bit_findings(report, candidate.model, candidate.plan)
     yield from metadata_findings(candidate.shipped.model, request)
     yield from micro_findings(report, candidate.shipped.model, request)
-    yield from budget_findings(report, request)
-    yield from accuracy_findings(report, tasks, request, _cause(report, validation), validation.port_trials)
+    yield from findings.clash_findings(validation.clashes, report)
+    yield from budget_findings(report, run.by_folds or validation.comparison, request)
+    yield from accuracy_findings(
+        report, validation.comparison, request, _cause(report, validation), validation.port_trials
+    )
     yield from repair_findings(report, run.selection)
     yield from findings.clipping_findings(report, tasks, request)
     yield from findings.sample_findings(report)

@@ -5,16 +5,29 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfq_post.calibrate.statistics import Statistics
+from tfq_post.evaluate import budget as budgets
+from tfq_post.evaluate.comparison import Comparison
 from tfq_post.graph.model import Model, Op
 from tfq_post.graph.write import stored_size
 from tfq_post.ops.layers import layer_output, ops_by_layer
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role, is_conversion, touches_float
 from tfq_post.plan.plan import Choice
-from tfq_post.report.records import FloatOp, Layer, Port
+from tfq_post.report.records import Budget, FloatOp, Layer, Port
 
 _HISTOGRAM_BINS = 48  # what a small chart resolves
 _BITS = {"int4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "float32": 32}
+
+
+def describe_budget(limits: budgets.Budget, comparison: Comparison, file_bytes: int, arena_bytes: int = 0) -> Budget:
+    fits = limits.fits_size(file_bytes) and limits.fits_arena(arena_bytes)
+    return Budget(
+        goal=str(limits),
+        met=limits.is_met(comparison, file_bytes, arena_bytes),
+        overrides={},
+        figures=limits.figures(comparison),
+        doubt=limits.doubt(comparison) if fits else "",
+    )
 
 
 def describe_ports(model: Model, io_type: str) -> list[Port]:

@@ -6,10 +6,9 @@ from tfq_post.data.features import cramped_feature
 from tfq_post.data.holdout import Outlier
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import listed
-from tfq_post.evaluate.ports import Saturation, ScaleMismatch
+from tfq_post.evaluate.ports import Clash, Saturation, ScaleMismatch
 from tfq_post.evaluate.runtimes import RuntimeResult
-from tfq_post.evaluate.tasks import Task
-from tfq_post.evaluate.verdict import is_clipped
+from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.layers import Binding
 from tfq_post.report.records import Finding, Record
 from tfq_post.report.request import Request
@@ -42,8 +41,8 @@ def cost_findings(report: Record, request: Request) -> Iterator[Finding]:
 def clipping_findings(report: Record, tasks: Sequence[Task], request: Request) -> Iterator[Finding]:
     for output, task in zip(report.outputs, tasks):
         is_ours = request.recipe.is_integer and request.is_tuned and {"task", "ranges"}.isdisjoint(request.chosen)
-        if is_ours and is_clipped(task, output) and not output.problem:
-            message = f"Output {output.name!r} is taken for logits, and is clipped where that changes no decision."
+        if is_ours and task.is_clipped(output) and not output.problem:
+            message = f"Output {output.name!r} holds logits, and is clipped where that changes no decision."
             fix = f"If you need its values, state task={{{output.name!r}: 'regression'}}."
             yield Finding("clipped_logits", "note", message, fix)
 
@@ -88,6 +87,17 @@ def port_finding(found: Saturation | ScaleMismatch) -> Finding:
         f"{found.covered}, and are clipped.",
         "Calibrate on data that covers them, or widen the range with `ranges`.",
     )
+
+
+def clash_findings(clashes: Iterable[Clash], report: Record) -> Iterator[Finding]:
+    poor = {output.name for output in report.outputs if output.problem}
+    for clash in clashes:
+        message = (
+            f"Clashing ranges: output {clash.output!r} puts {clash.fine!r} ({clash.fine_range}) on one scale with "
+            f"{clash.coarse!r} ({clash.coarse_range}), which leaves the first about {clash.levels:.0f} of 256 levels."
+        )
+        fix = "Use io='float', return them as separate outputs, or scale them alike."
+        yield Finding("clashing_ranges", "warning" if clash.output in poor else "note", message, fix)
 
 
 def cramped_findings(name: str, samples: Sequence[Sample], position: int, readers: Sequence[str]) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfq_post.affine import energy, sqnr
 from tfq_post.data.splits import Split
+from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.slices import runnable
 from tfq_post.ops.layers import layer_output
@@ -22,13 +23,17 @@ from tfq_post.tune.candidate import Candidate
 _TRACED_SAMPLES = 6  # each tensor has many values
 
 
-def deferred_layer_errors(candidate: Candidate, original: Model, splits: Sequence[Split]) -> Callable[[], LayerErrors]:
+def deferred_layer_errors(
+    candidate: Candidate, original: Model, splits: Sequence[Split], tasks: Sequence[Sequence[Task]]
+) -> Callable[[], LayerErrors]:
     """`original` is the float model before any channel was rescaled.
 
     Until it runs, the function holds on to the models and its own copy of a few samples, and to nothing else.
     """
     few = [[sample.owned() for sample in split.validation[:MOST_SAMPLES]] for split in splits]
-    return partial(_measured, Sensitivity(replace(candidate), [split.interface for split in splits], few), original)
+    return partial(
+        _measured, Sensitivity(replace(candidate), [split.interface for split in splits], few, tasks=tasks), original
+    )
 
 
 def _measured(sensitivity: Sensitivity, original: Model) -> LayerErrors:

@@ -47,18 +47,15 @@ def _clashes(model: Model, plan: Plan) -> Iterator[Finding]:
         onward = (user for user in users if isinstance(user, Op) and moves_values(user))
         return not entries.isdisjoint(users) or any(map(reaches_output, onward))
 
-    for clash in {clash.op.layer: clash for clash in plan.clashes}.values():
+    # A clash in an output is measured on its values.
+    for clash in {clash.op.layer: clash for clash in plan.clashes if not reaches_output(clash.op)}.values():
         levels = max(255 * clash.fine_range.span / clash.coarse_range.span, 1)
         message = (
             f"Clashing ranges: layer {clash.op.layer!r} puts {origin(clash.fine)!r} ({clash.fine_range}) on one scale "
             f"with {origin(clash.coarse)!r} ({clash.coarse_range}), which leaves the first about {levels:.0f} of "
             "256 levels."
         )
-        if reaches_output(clash.op):
-            fix = "Use io='float', return them as separate outputs, or scale them alike."
-            yield Finding("clashing_ranges", "warning", message, fix)
-        else:
-            yield Finding("clashing_ranges", "note", message, "Scale them alike, or set these layers to 'int16'.")
+        yield Finding("clashing_ranges", "note", message, "Scale them alike, or set these layers to 'int16'.")
 
 
 def _other_precisions(plan: Plan) -> Iterator[Finding]:

@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfq_post.errors import plural
-from tfq_post.evaluate.scores import ChangedSample, Delegation, Latency, MetricScore, OutputScore, RuntimeCheck
+from tfq_post.errors import listed, plural
+from tfq_post.evaluate.scores import (
+    ChangedSample,
+    Delegation,
+    Latency,
+    MetricScore,
+    OutputScore,
+    RuntimeCheck,
+    added_later,
+)
 
 ENOUGH_TO_CLAIM = 100  # samples; a fault in 3% of the data can hide from fewer
 
@@ -64,6 +72,9 @@ class Budget:
     met: bool
     overrides: dict[str, str]
     search_samples: int = 0
+    figures: str = added_later("")  # those that its limits on accuracy apply to
+    doubt: str = added_later("")  # why it is unproven, although the figures keep it
+    samples_by_folds: int = added_later(0)  # if cross-validation gave the figures
 
 
 @dataclass
@@ -123,7 +134,9 @@ class Record:
     def worst_output(self) -> OutputScore | None:
         """In its task's own terms; never state."""
         judged = [output for output in self.outputs if output.task_sqnr is not None]
-        return min(judged, key=lambda output: (not output.problem, output.task_sqnr), default=None)
+        return min(
+            judged, key=lambda output: (not output.problem, (output.task_sqnr or 0) + output.allowance), default=None
+        )
 
     @property
     def agreement(self) -> float | None:
@@ -141,14 +154,32 @@ class Record:
 
     @property
     def verdict(self) -> str:
+        sentences = [self._assessment]
+        if self.budget and self.budget.met and self.budget.figures:
+            sentences.append(f"The budget ({self.budget.goal}) is met, with {self.budget.figures}.")
         if self.repair and not self.repair.is_all_integer:
-            return f"{self._assessment} It was repaired with float ops, so it is not all-integer."
-        return self._assessment
+            sentences.append("It was repaired with float ops, so it is not all-integer.")
+        return " ".join(filter(None, [*sentences, self._assumption]))
+
+    @property
+    def _assumption(self) -> str:
+        """Says so where nothing tells what an output is for."""
+        unknown = [output.name for output in self.outputs if output.evidence == "none"]
+        if not unknown or self.validated_on == "random" or (self.metric and self.metric.is_from_evaluate):
+            return ""
+        tell = "`task` or `evaluate`" if self.metrics else "labels, `task` or `evaluate`"
+        return (
+            f"Nothing says how a program reads {listed(unknown, 2)}, so every likely way was assumed; "
+            f"to tell it, give {tell}."
+        )
 
     @property
     def _assessment(self) -> str:
         if self.warnings:
             return f"Check before shipping: {self.warnings[0].message}"
+        if self.metric and self.metric.is_from_evaluate and self.metric.tolerance:
+            change = f"{self.metric.name} goes from {self.metric.original:.4g} to {self.metric.quantized:.4g}"
+            return f"The quantized model tracks the float one by your own function: {change}."
         if self.validated_on == "random":
             return "The file runs, but its accuracy on real data was not measured."
         if (worst := self.worst_output) is None:
@@ -178,6 +209,7 @@ def task_figures(output: OutputScore) -> str:
         figures.append(f"cosine {output.cosine:.4f}")
     if output.task_sqnr is not None:
         interval = " to ".join(f"{end:.1f}" for end in output.task_sqnr_interval)
-        column = "" if output.column is None else f" in column {output.column}"
-        figures.append(f"{output.task_sqnr:.1f} dB{column} (90% interval {interval})")
+        view = "" if output.column is None else f" in column {output.column}"
+        view = f" {output.view}" if output.view else view
+        figures.append(f"{output.task_sqnr:.1f} dB{view} (90% interval {interval})")
     return ", ".join(figures)

@@ -129,7 +129,11 @@ def _stored(value: Any) -> Any:
         return list(map(_stored, value))
     if not dataclasses.is_dataclass(value):
         return copy.copy(value)
-    fields = dataclasses.fields(value)
+    fields = [
+        field
+        for field in dataclasses.fields(value)
+        if not (field.metadata.get("omitted_at_default") and getattr(value, field.name) == field.default)
+    ]
     is_old = not any(getattr(value, field.name) for field in fields if field.kw_only)
     return {field.name: _stored(getattr(value, field.name)) for field in fields if not (is_old and field.kw_only)}
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfq_post.errors import plural, printable
-from tfq_post.report.records import Port, Record, task_figures
+from tfq_post.report.records import Budget, Port, Record, task_figures
 
 _ORIGINS = {
     "validation_data": "samples of validation_data",
@@ -70,7 +70,7 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
         )
         yield f"output {output.name}", f"SQNR {output.sqnr:.1f} dB{agreement}{task}"
     if budget := report.budget:
-        yield "budget", f"{budget.goal}: {'met' if budget.met else 'NOT met'}"
+        yield "budget", _budget_text(budget)
     for check in report.runtimes:
         figure = "" if check.sqnr is None else f" at {check.sqnr:.1f} dB"
         outcome = f"runs{figure}" if check.verified else "not verified"
@@ -84,6 +84,13 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
             )
         elif taken.ops:
             yield taken.delegate, f"too new for it, by its sources: {', '.join(taken.ops)}"
+
+
+def _budget_text(budget: Budget) -> str:
+    status = "met" if budget.met else "UNPROVEN" if budget.doubt else "NOT met"
+    figures = f", with {budget.figures}" if budget.figures else ""
+    folds = f" on {budget.samples_by_folds:,} samples, by folds" if budget.samples_by_folds else ""
+    return f"{budget.goal}: {status}{figures}{folds}"
 
 
 def port_rows(ports: Iterable[Port]) -> Iterator[tuple[str, str]]:

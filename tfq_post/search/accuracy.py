@@ -26,7 +26,7 @@ def raise_layers(space: SearchSpace, goal: AccuracyGoal) -> Outcome:
     start, ladder = goal.tried(space.start), Ladder(space)
     if start.shortfall <= 1 or not ladder.levels:
         return space.start
-    regions, port_errors, known = _known_regions(ladder), PortErrors(ladder, goal), KnownErrors()
+    regions, port_errors, known = _known_regions(ladder), PortErrors(ladder, goal, start), KnownErrors()
 
     def climb_from(first: Widening) -> tuple[Trial, Climb]:
         for port, dtype in first.ports.items():

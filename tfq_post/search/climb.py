@@ -130,7 +130,7 @@ class _QuickTrials:
     """Files that reuse the tuning of `first`, each scored once."""
 
     def __init__(self, space: SearchSpace, goal: AccuracyGoal, first: Trial) -> None:
-        self._goal = goal
+        self._goal, self._first = goal, first
         self._shortfalls = {frozenset(first.outcome.changed.items()): first.shortfall}
         self._candidate = lru_cache(2)(lambda items: space.quick(dict(items), first.outcome.candidate))
 
@@ -139,7 +139,7 @@ class _QuickTrials:
 
     def shortfall(self, raised: Precisions) -> float:
         if (key := frozenset(raised.items())) not in self._shortfalls:
-            self._shortfalls[key] = shortfall = self._goal.shortfall(self._goal.score(self.candidate(raised)))
+            self._shortfalls[key] = shortfall = self._goal.estimate(self.candidate(raised), self._first)
             log_decision(f"A quick trial with {describe_changes(raised)}: {shortfall:.3g} times the allowed error")
         return self._shortfalls[key]
 

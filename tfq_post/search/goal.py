@@ -8,7 +8,8 @@ from typing import ClassVar, NamedTuple
 from tfq_post.data.splits import Split
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator
-from tfq_post.evaluate.tasks import Task
+from tfq_post.evaluate.tasks.task import Task
+from tfq_post.evaluate.user_function import with_estimates
 from tfq_post.graph.model import Op
 from tfq_post.ops.targets import target_for
 from tfq_post.recipe.entries import INT16, Chooser, Precision
@@ -26,6 +27,7 @@ class Goal(ABC):
 
     title: ClassVar[str]  # of the progress bar
     chosen_by: ClassVar[Chooser]  # what a recipe says of the layers that the search changes
+    needs_errors: ClassVar[bool] = False  # whether it asks if a metric has fallen by more than chance
 
     def __init__(self, evaluator: Evaluator, splits: Sequence[Split]) -> None:
         self.evaluator, self.splits = evaluator, splits
@@ -66,7 +68,8 @@ class Goal(ABC):
         return Selection(best, self.splits)
 
     def score(self, candidate: Candidate) -> Comparison:
-        return self.evaluator.score(candidate.testable, self.samples, with_metric=True)
+        """For a file that may ship."""
+        return self.evaluator.judge(candidate.testable, self.samples, self.needs_errors)
 
 
 class Trial(NamedTuple):
@@ -74,7 +77,7 @@ class Trial(NamedTuple):
 
     outcome: Outcome
     shortfall: float
-    is_poor: bool
+    comparison: Comparison
 
 
 class SizeLimits(NamedTuple):
@@ -129,4 +132,9 @@ class AccuracyGoal(Goal):
 
     def tried(self, outcome: Outcome) -> Trial:
         comparison = self.score(outcome.candidate)
-        return Trial(outcome, self.shortfall(comparison), comparison.is_poor)
+        return Trial(outcome, self.shortfall(comparison), comparison)
+
+    def estimate(self, candidate: Candidate, measured: Trial) -> float:
+        """The shortfall of a quick trial. The user's function is not called for it, but estimated from `measured`."""
+        comparison = self.evaluator.score(candidate.testable, self.samples, True, self.needs_errors)
+        return self.shortfall(with_estimates(comparison, measured.comparison))

@@ -10,8 +10,7 @@ from tfq_post.data.splits import GIVEN, Split
 from tfq_post.errors import listed
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
-from tfq_post.evaluate.tasks import DECIDING, Task
-from tfq_post.evaluate.verdict import is_clipped
+from tfq_post.evaluate.tasks.classification import Classification
 from tfq_post.forms import FloatModel
 from tfq_post.graph.model import Model, Tensor
 from tfq_post.graph.write import write_model
@@ -60,7 +59,7 @@ class Guard:
     def _better(self, plain: Candidate, before: Comparison, tuned: Candidate) -> Outcome:
         after, where = self.score(tuned), ""
         # Elsewhere the task would scale both files' errors alike, and labels that come or go must not tip a tie.
-        by_task = [task.kind in DECIDING or is_clipped(task, score) for task, score in zip(after.tasks, after.outputs)]
+        by_task = [task.is_thresholded or task.is_clipped(score) for task, score in zip(after.tasks, after.outputs)]
         plain_error, tuned_error = _distortion(before, by_task), _distortion(after, by_task)
         # Of a few softmax outputs, the one or two near a tie carry all the error. Their logits share it evenly.
         if tuned_error > _MOST_DOUBT * plain_error and (on_logits := _before_softmax(self.evaluator)):
@@ -105,7 +104,10 @@ def _before_softmax(evaluator: Evaluator) -> Evaluator | None:
     model = evaluator.reference.model
     if evaluator.is_large or len(model.entries) > 1 or not (cuts := _logits(model)):
         return None
-    tasks = [Task("classification", is_logits=True) if i in cuts else task for i, task in enumerate(evaluator.tasks[0])]
+    tasks = [
+        Classification("classification", (i,), "graph", is_logits=True) if i in cuts else task
+        for i, task in enumerate(evaluator.tasks[0])
+    ]
     is_state = not cuts.keys().isdisjoint(evaluator.interfaces[0].feedback.values())
     return None if is_state else replace(evaluator, reference=_cut(model), tasks=[tasks])
 

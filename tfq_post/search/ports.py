@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tfq_post.evaluate.causes import port_trials
+from tfq_post.evaluate.user_function import with_estimates
 from tfq_post.graph.names import Port, ports_of
 from tfq_post.ops.regions import Regions
 from tfq_post.plan.assignment import port_entries
 from tfq_post.recipe.entries import DataType
-from tfq_post.search.goal import AccuracyGoal
+from tfq_post.search.goal import AccuracyGoal, Trial
 from tfq_post.search.ladder import Ladder
 from tfq_post.search.outcome import Precisions
 
@@ -23,14 +24,20 @@ class Widening(NamedTuple):
 class PortErrors:
     """The share of a goal's allowed error that each port takes, measured on the float model with just that rounded."""
 
-    def __init__(self, ladder: Ladder, goal: AccuracyGoal) -> None:
+    def __init__(self, ladder: Ladder, goal: AccuracyGoal, start: Trial) -> None:
         self.ladder, self.space, self.evaluator = ladder, ladder.space, goal.evaluator
         self.shares: dict[int, dict[Port, float]] = {}  # by entry
         recipe, finer = self.space.recipe, ladder.finer
         if finer and recipe.is_integer and recipe.io in (None, "float", finer.activations):
             for entry, samples in enumerate(goal.samples):
-                trials = port_trials(self.evaluator, self.space.start.candidate.testable, entry, samples)
-                self.shares[entry] = {port: goal.port_shortfall(alone) for port, alone in trials} if samples else {}
+                trials = port_trials(
+                    self.evaluator, start.outcome.candidate.testable, entry, samples, goal.needs_errors
+                )
+                self.shares[entry] = (
+                    {port: goal.port_shortfall(with_estimates(alone, start.comparison)) for port, alone in trials}
+                    if samples
+                    else {}
+                )
 
     def widening(self, share: float) -> Widening:
         """Widen the worst ports, until the rest take only this share. The user's own choices stand."""

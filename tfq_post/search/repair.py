@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from tfq_post.data.splits import Split
-from tfq_post.evaluate.budget import caution
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator
-from tfq_post.evaluate.verdict import is_doubtful
+from tfq_post.evaluate.scores import OutputScore
+from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES
 from tfq_post.graph.model import Op
 from tfq_post.graph.names import ports_of
 from tfq_post.ops.regions import Regions
@@ -24,6 +24,8 @@ from tfq_post.tune.candidate import Candidate
 
 AIM = 25.0  # dB on the worst output, in its task's terms: well clear of poor
 _ENOUGH_TO_TELL = 160  # samples
+_MOST_CAUTION = 0.6  # of the error: 2 dB
+_WORST_DROP = 64.0  # times the tolerance; beyond this, one fall is like another
 # Unless the file is still poor, only layers that add less than one of these rise, and it stays well below its input.
 _SMALL_BYTES, _SMALL_SHARE, _WELL_BELOW = 1 << 17, 0.005, 0.75
 _FEW_BYTES = 2048  # which a file that is already near its input's size may still grow by
@@ -32,12 +34,22 @@ _LEAST_MISS = 2.0  # of a file that is poor or unrepaired, so that other forms a
 
 def find_fault(candidate: Candidate, evaluator: Evaluator, splits: Sequence[Split]) -> Comparison | None:
     """The comparison that shows the file to be poor, if it is."""
-    verdict = evaluator.score(candidate.testable, [split.for_verdict() for split in splits], with_metric=True)
-    if not verdict.is_poor and sum(len(split.held_out) for split in splits) < _ENOUGH_TO_TELL:
+    verdict = evaluator.judge(candidate.testable, [split.for_verdict() for split in splits])
+    if (
+        not verdict.is_poor
+        and not evaluator.user_function
+        and sum(len(split.held_out) for split in splits) < _ENOUGH_TO_TELL
+    ):
         is_fragile = any(ops for _, ops in Regions(candidate.model).known(whole_blocks=False))
-        if any(is_doubtful(output, is_fragile) for output in verdict.outputs):
+        if any(_is_doubtful(output, is_fragile) for output in verdict.outputs):
             verdict = evaluator.score(candidate.testable, [split.for_verdict(_ENOUGH_TO_TELL) for split in splits])
     return verdict if verdict.is_poor else None
+
+
+def _is_doubtful(score: OutputScore, is_fragile: bool) -> bool:
+    """Whether more samples might well show it to be poor. A fragile model fails badly on a few of them."""
+    least = (AIM if is_fragile else LEAST_FOR_SCORES) - score.allowance
+    return bool(score.task_sqnr_interval) and score.task_sqnr_interval[0] < least and score.positives != 0
 
 
 class Repair(AccuracyGoal):
@@ -45,6 +57,7 @@ class Repair(AccuracyGoal):
 
     title, chosen_by = "Repairing", "repair"
     tolerance, port_share, ends_with_every_step = AS_GOOD, 0.5, False
+    needs_errors = True
 
     def __init__(self, fault: Comparison, input_bytes: int, evaluator: Evaluator, splits: Sequence[Split]) -> None:
         super().__init__(evaluator, [split.for_search() for split in splits])
@@ -57,7 +70,7 @@ class Repair(AccuracyGoal):
         return raise_layers(space, self)
 
     def shortfall(self, comparison: Comparison) -> float:
-        return _shortfall(comparison, caution(comparison.task_uncertainty))
+        return _shortfall(comparison, 1 + min(2 * comparison.task_uncertainty, _MOST_CAUTION))
 
     def port_shortfall(self, comparison: Comparison) -> float:
         """With no margin: a wider port changes the user's program, so it takes clear evidence."""
@@ -65,7 +78,7 @@ class Repair(AccuracyGoal):
 
     def is_missed_by(self, trial: Trial) -> bool:
         # The unrepaired file is known to be poor, whatever these samples say.
-        return trial.is_poor or not trial.outcome.changed
+        return trial.comparison.is_poor or not trial.outcome.changed
 
     def miss(self, outcome: Outcome) -> float:
         trial = self.tried(outcome)
@@ -116,4 +129,8 @@ class Repair(AccuracyGoal):
 
 def _shortfall(comparison: Comparison, margin: float) -> float:
     ratio = 10 ** ((AIM - comparison.task_sqnr) / 10) * margin
+    # A metric that has fallen says how far there is to go, where the SQNR may already look ample.
+    for score in comparison.metrics:
+        if score.has_fallen and score.tolerance:
+            ratio = max(ratio, min(score.drop / score.tolerance, _WORST_DROP))
     return ratio + 1 if comparison.is_poor else ratio

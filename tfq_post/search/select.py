@@ -22,6 +22,7 @@ from tfq_post.recipe.recipe import Recipe
 from tfq_post.search.accuracy_budget import AccuracyBudget
 from tfq_post.search.goal import Goal
 from tfq_post.search.guard import Guard
+from tfq_post.search.int16_ops import with_measured_int16
 from tfq_post.search.outcome import Outcome, Selection, describe_changes
 from tfq_post.search.repair import Repair, find_fault
 from tfq_post.search.size import SizeBudget
@@ -38,6 +39,7 @@ class Selector:
     input_bytes: int  # the size of the float file
 
     def select(self, recipe: Recipe) -> Selection:
+        recipe = with_measured_int16(self.guard, recipe)
         if self._can_mix(recipe) and self._needs_float(recipe):
             recipe = in_mixed_form(recipe, self._graph(recipe), "planner")
         first_recipe, first = self._start(recipe)

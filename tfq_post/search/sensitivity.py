@@ -7,7 +7,7 @@ from functools import cached_property
 from tfq_post.build import approximate
 from tfq_post.data.samples import Interface
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile, Samples
-from tfq_post.evaluate.tasks import Task
+from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Model, Op
 from tfq_post.graph.slices import runnable
 from tfq_post.graph.write import write_model

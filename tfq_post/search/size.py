@@ -40,7 +40,9 @@ class SizeBudget(Goal):
         if self.miss(smallest) <= 1:
             return smallest
         near = [outcome for outcome in outcomes if outcome.size <= NEAR_SMALLEST * smallest.size]
-        return min(near, key=lambda outcome: self.score(outcome.candidate).task_distortion)
+        return min(
+            near, key=lambda outcome: self.evaluator.score(outcome.candidate.testable, self.samples).task_distortion
+        )
 
     def search(self, space: SearchSpace) -> Outcome:
         savings = _savings(space)
@@ -64,7 +66,9 @@ class SizeBudget(Goal):
 
     def _gains_from_8_bits(self, space: SearchSpace, names: Sequence[str]) -> dict[str, float]:
         """How much less error each layer adds alone."""
-        sensitivity = Sensitivity(space.start.candidate, self.evaluator.interfaces, self.samples)
+        sensitivity = Sensitivity(
+            space.start.candidate, self.evaluator.interfaces, self.samples, tasks=self.evaluator.tasks
+        )
         errors_4, errors_8 = (
             sensitivity.all_alone(space.choices(dict.fromkeys(space.free, precision)), names)
             for precision in (WEIGHTS_4, WEIGHTS_8)

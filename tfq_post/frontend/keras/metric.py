@@ -61,9 +61,22 @@ def _loss(loss: Any) -> CompiledLoss:
     with suppress(Exception):
         loss = keras.losses.get(loss)
         settings = loss.get_config()
+    function = partial(_measured_loss, loss) if callable(loss) else None
     if isinstance(loss, partial):
         loss, settings = loss.func, loss.keywords
     # Keras' own objects can be renamed, but not the functions that they wrap.
     named = getattr(loss, "fn", loss) if type(loss).__module__.startswith("keras.") else loss
     name = named if isinstance(named, str) else getattr(named, "__name__", getattr(named, "name", type(named).__name__))
-    return CompiledLoss(name, bool(settings.get("from_logits")))
+    is_builtin = isinstance(named, str) or (getattr(named, "__module__", None) or "").startswith("keras.")
+    return CompiledLoss(name, bool(settings.get("from_logits")), is_builtin, function)
+
+
+def _measured_loss(loss: Any, labels: np.ndarray, predictions: np.ndarray) -> float:
+    """As `fit` would give it, without weights."""
+    if labels.shape == predictions.shape[:-1] and predictions.shape[-1] == 1:
+        labels = labels[..., None]
+    try:
+        given = (keras.ops.convert_to_tensor(np.asarray(part, np.float32)) for part in (labels, predictions))
+        return float(np.mean(keras.ops.convert_to_numpy(loss(*given)), dtype=np.float64))
+    except Exception:  # the user's code, on labels that it may not have been written for
+        return np.nan

@@ -1,0 +1,95 @@
+"""One output's float and quantized values, sample by sample, with the labels and inputs that go with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tfq_post.affine import comparable
+from tfq_post.data.samples import Sample
+from tfq_post.evaluate.runner import Outputs
+
+Pair = tuple[np.ndarray, np.ndarray]  # one sample's float and quantized values
+
+
+class Labels(NamedTuple):
+    """Over the typical samples that have a label."""
+
+    truth: np.ndarray
+    expected: np.ndarray
+    actual: np.ndarray
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Rare samples come last. They count in decisions, and in no average."""
+
+    samples: Sequence[Sample]
+    expected: Outputs
+    actual: Outputs
+    position: int
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return [comparable(want[self.position], got[self.position]) for want, got in zip(self.expected, self.actual)]
+
+    @property
+    def is_real(self) -> bool:
+        return self.expected[0][self.position].dtype.kind == "f"
+
+    @cached_property
+    def rows(self) -> list[Pair]:
+        """Each sample's values as [rows, columns]. A column is a position on the last axis, if that has one size."""
+        widths = {want.shape[-1:] for want, _ in self.pairs}
+        width = max(widths.pop() or (1,)) if len(widths) == 1 else 1
+        return [(want.reshape(-1, width or 1), got.reshape(-1, width or 1)) for want, got in self.pairs]
+
+    @cached_property
+    def typical(self) -> list[Pair]:
+        return self.typical_of(self.rows)
+
+    def typical_of(self, rows: Sequence[Pair]) -> list[Pair]:
+        """Of these, one for each sample, those of the samples that are neither rare nor empty."""
+        return [pair for sample, pair in zip(self.samples, rows) if not sample.is_rare and pair[0].size]
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        before, after = (labelled(self.samples, outputs, self.position) for outputs in (self.expected, self.actual))
+        return Labels(*before, after[1]) if before and after and before[1].shape == after[1].shape else None
+
+    @cached_property
+    def batched(self) -> Pair | None:
+        """The typical samples' float and quantized values as two batches, if all have one shape."""
+        pairs = self.typical_of(self.pairs)
+        if len({want.shape for want, _ in pairs}) != 1 or not pairs[0][0].ndim:
+            return None
+        return np.concatenate([want for want, _ in pairs]), np.concatenate([got for _, got in pairs])
+
+    @cached_property
+    def like_inputs(self) -> list[list[np.ndarray]]:
+        """Each float input that has as many values as the output, laid out as `typical` is."""
+        found = []
+        for position in range(len(self.samples[0].kept)):
+            kept = [(sample.kept[position], want) for sample, (want, _) in zip(self.samples, self.rows)]
+            if all(k is not None and k.dtype.kind == "f" and np.prod(k.shape) == want.size for k, want in kept):
+                inputs = [
+                    (s.inputs[position].reshape(want.shape), want) for s, (want, _) in zip(self.samples, self.rows)
+                ]
+                found.append([value for value, _ in self.typical_of(inputs)])
+        return found
+
+
+def labelled(samples: Sequence[Sample], outputs: Outputs, position: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """One output's labels and predictions, each as a single array, over the typical samples that have a label."""
+    pairs = [
+        (label, np.atleast_1d(values[position]))
+        for sample, values in zip(samples, outputs)
+        if (label := sample.label(position)) is not None and not sample.is_rare
+    ]
+    if len({(label.shape, prediction.shape) for label, prediction in pairs}) != 1:
+        return None
+    labels, predictions = zip(*pairs)
+    has_batch_axis = len(predictions[0]) == len(labels[0])
+    return np.concatenate(labels), np.concatenate(predictions) if has_batch_axis else np.stack(predictions)

@@ -1,0 +1,125 @@
+"""Classification: a program takes the top class of each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from tfq_post.data.labels import are_class_numbers, are_one_hot, are_whole
+from tfq_post.evaluate.decisions import FENCE, Decisions, least_share, lost_decisions
+from tfq_post.evaluate.observed import Observed, Pair
+from tfq_post.evaluate.scores import OutputScore
+from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES, Clues, Judgement, ScoresTask, Task
+from tfq_post.evaluate.views import View, about_column_means, about_row_means
+from tfq_post.frontend.compiled import CompiledLoss
+from tfq_post.recipe.entries import Decides
+
+_LOSSES = (
+    "categorical_crossentropy", "sparse_categorical_crossentropy", "categorical_focal_crossentropy",
+    "categorical_generalized_cross_entropy", "categorical_hinge", "kl_divergence",
+)  # fmt: skip
+_LEAST_AGREEMENT, _MOST_REGRET = 0.9, 0.02  # of top classes, and two points of accuracy
+_NOISY_LOGITS, _PLAINLY_NOISY = 14.0, 12.0  # dB, however few the samples; the second is one sure answer changed in 25
+_BACKGROUND_SHARE = 0.8  # a class this common hides the others in any average
+_FEW_CLASSES = 16  # among these, a few labels may just have missed the later ones
+
+
+@dataclass(frozen=True)
+class Classification(ScoresTask):
+    kinds = ("classification",)
+
+    @classmethod
+    def from_loss(cls, clues: Clues) -> Task | None:
+        return cls.of("classification", clues, "loss") if clues.keras_loss in _LOSSES else None
+
+    @classmethod
+    def from_graph(cls, clues: Clues) -> Task | None:
+        """An output of whole numbers is taken as the classes themselves: any change to one counts."""
+        return cls.of("classification", clues, "graph") if not clues.is_real or clues.is_distribution else None
+
+    @classmethod
+    def from_labels(cls, clues: Clues) -> Task | None:
+        if clues.labelled is None or (classes := _class_numbers(*clues.labelled, clues.is_sigmoid)) is None:
+            return None
+        width = clues.labelled[1].shape[-1]
+        has_spare_columns = width > classes.max() + 2 and (width > _FEW_CLASSES or classes.size > 3 * width)
+        # Such labels are also those of a count, or of an embedding, unless the top column predicts them.
+        if (has_spare_columns or clues.has_custom_loss) and not _predicts(classes, clues.labelled[1]):
+            return None
+        return cls.of("classification", clues, "labels")
+
+    @property
+    def clipped_for(self) -> Decides | None:
+        # Programs also rank classes, so their logits are clipped only for a task that was stated.
+        return "top logit" if self.is_logits and self.evidence == "stated" else None
+
+    def usual_metric(self, labels: np.ndarray, predictions: np.ndarray, loss: CompiledLoss | None) -> str | None:
+        if labels.size == predictions.size:
+            fits = predictions.dtype.kind != "f" or are_one_hot(labels.reshape(predictions.shape))
+        else:
+            fits = are_class_numbers(labels, predictions)
+        return "accuracy" if fits else None
+
+    def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
+        counts = self._rare_classes(observed)
+        lost = lost_decisions(counts) if counts else ""
+        row_count, agreement = sum(len(want) for want, _ in observed.typical), plain.agreement
+        agreement = 1.0 if agreement is None else agreement
+        # A model with many near ties sits just above the limit, and a few samples must not condemn it.
+        disagrees = least_share(1 - agreement, row_count, 2.5 if row_count >= 100 else 3.3) > 1 - _LEAST_AGREEMENT
+        if not observed.is_real:
+            changed = f"has the float model's value for only {agreement:.0%}" if disagrees else ""
+            return Judgement([about_column_means(observed.typical)], lost or changed, counts)
+        reached = self.as_far_as_the_file_reaches(observed.rows)
+        view = about_row_means(observed.typical_of(reached))
+        is_poor = disagrees or self._costs_accuracy(observed.typical) or self._is_noisy(view)
+        figures = f"has {agreement:.0%} top-class agreement, and an SQNR of {view.sqnr:.1f} dB"
+        return Judgement([view], lost or (figures if is_poor else ""), counts)
+
+    def _regrets(self, want: np.ndarray, got: np.ndarray) -> np.ndarray:
+        """How much less likely the float model holds the quantized one's class than its own: the accuracy at stake."""
+        chances = softmax(want, 1) if self.is_logits else want
+        return chances.max(1) - chances[np.arange(len(want)), got.argmax(1)]
+
+    def _costs_accuracy(self, rows: list[Pair]) -> bool:
+        regrets = np.array([self._regrets(*pair).mean() for pair in rows])
+        return bool(regrets.mean() > _MOST_REGRET and regrets.mean() * len(regrets) ** 0.5 > 2.2 * regrets.std())
+
+    def _is_noisy(self, view: View) -> bool:
+        low, high = view.interval
+        if high < LEAST_FOR_SCORES:
+            return True
+        # Sound logits share their error evenly. Where a few samples carry it, others will fare worse still.
+        return view.sqnr < _NOISY_LOGITS or low < _PLAINLY_NOISY if self.is_logits else view.sqnr < _PLAINLY_NOISY
+
+    def _rare_classes(self, observed: Observed) -> Decisions | None:
+        """Where one class is very common, any other counts as a positive."""
+        rows, is_real = observed.rows, observed.is_real
+        want, got = (
+            np.concatenate([p[side].argmax(1) if is_real else p[side].ravel() for p in rows]) for side in (0, 1)
+        )
+        classes, counts = np.unique(want, return_counts=True)
+        if len(classes) < 2 or counts.max() < _BACKGROUND_SHARE * len(want):
+            return None
+        changed = np.concatenate([self._regrets(*pair) > 2 * FENCE for pair in rows]) if is_real else want != got
+        positive = want != classes[counts.argmax()]
+        flags = positive, ~positive, positive & changed, ~positive & changed
+        return Decisions(*(np.array([flag.sum()]) for flag in flags))
+
+
+def _class_numbers(labels: np.ndarray, predictions: np.ndarray, is_sigmoid: bool) -> np.ndarray | None:
+    """Each row's class, if the labels can number the columns."""
+    if are_class_numbers(labels, predictions) and are_whole(labels):
+        # Numbering from 1 is a mistake that the accuracy should get to show.
+        return labels.ravel().astype(int) if labels.min() >= -1 and labels.max() <= predictions.shape[-1] else None
+    if labels.size == predictions.size and not is_sigmoid and are_one_hot(labels.reshape(predictions.shape)):
+        return labels.reshape(predictions.shape).argmax(-1).ravel()
+    return None
+
+
+def _predicts(classes: np.ndarray, predictions: np.ndarray) -> bool:
+    """Whether the top column is the label far more often than by chance."""
+    width, chosen = predictions.shape[-1], predictions.argmax(-1).ravel()
+    chance = np.mean(np.bincount(chosen, minlength=width)[classes % width]) / len(chosen)
+    beats_chance = np.mean(chosen == classes) > chance + 3 * np.sqrt(chance / len(chosen))
+    return bool(beats_chance and np.mean(chosen <= classes.max()) > 0.5)

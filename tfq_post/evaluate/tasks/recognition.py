@@ -1,0 +1,92 @@
+"""Finding each output's task from evidence, the strongest first: the user's word, the loss, the graph, the labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tfq_post.data.samples import Interface, Sample
+from tfq_post.evaluate.observed import labelled
+from tfq_post.evaluate.runner import Outputs
+from tfq_post.evaluate.tasks.binary import Binary
+from tfq_post.evaluate.tasks.classification import Classification
+from tfq_post.evaluate.tasks.embedding import Embedding
+from tfq_post.evaluate.tasks.regression import Regression
+from tfq_post.evaluate.tasks.state import State
+from tfq_post.evaluate.tasks.task import Clues, Task
+from tfq_post.evaluate.tasks.unknown import Unknown
+from tfq_post.frontend.compiled import CompiledLoss
+from tfq_post.graph.model import Model, Signature
+from tfq_post.graph.names import matching
+from tfq_post.ops.patterns import Patterns
+from tfq_post.ops.pieces import pieces_of
+
+# On the same evidence, an earlier one comes first.
+TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
+TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds}
+_LOOKED_AT = 1 << 20  # values
+
+
+def stated_tasks(model: Model, stated: str | Mapping[str, str] | None) -> dict[str, str]:
+    """The option `task`, by output name."""
+    names = [name for entry in model.entries for name in entry.output_names]
+    if not isinstance(stated, Mapping):
+        return dict.fromkeys(names, stated) if stated else {}
+    return {name: kind for pattern, kind in stated.items() for name in matching("task", pattern, names)}
+
+
+def recognize_tasks(
+    entry: Signature,
+    interface: Interface,
+    samples: Sequence[Sample],
+    expected: Outputs,
+    losses: Mapping[int, CompiledLoss],
+    stated: Mapping[str, str],
+) -> list[Task]:
+    """By output. A task that spans several outputs stands at the position of each."""
+    patterns, tasks = Patterns(Model([entry.graph])), dict[int, Task]()
+    for position, (name, tensor) in enumerate(zip(entry.output_names, entry.graph.outputs)):
+        if position in interface.feedback.values():
+            tasks[position] = State("state", (position,), "graph")
+        elif position not in tasks:
+            values = [outputs[position] for outputs in expected]
+            clues = Clues(
+                graph=entry.graph,
+                position=position,
+                last_steps=patterns.last_steps(tensor),
+                rows=_rows(values),
+                is_real=values[0].dtype.kind == "f",
+                labelled=labelled(samples, expected, position),
+                loss=losses.get(position),
+            )
+            task = replace(_task(clues, stated.get(name)), pieces=pieces_of(tensor, patterns.producers))
+            tasks |= dict.fromkeys(task.outputs, task)
+    return [tasks[position] for position in range(len(entry.graph.outputs))]
+
+
+def _task(clues: Clues, stated: str | None) -> Task:
+    # Whole numbers are judged by whether they change, whatever they stand for.
+    if not clues.is_real and stated != "state":
+        return Classification.of("classification", clues, "graph")
+    task = TASK_BY_KIND[stated].stated(stated, clues) if stated else next(filter(None, _by_evidence(clues)))
+    # One column has no top class.
+    if isinstance(task, Classification) and clues.rows.shape[1] == 1 and task.evidence:
+        return Binary.of("binary", clues, task.evidence)
+    return task
+
+
+def _by_evidence(clues: Clues) -> Iterator[Task | None]:
+    yield from (task.from_loss(clues) for task in TASKS)
+    yield from (task.from_graph(clues) for task in TASKS)
+    yield from (task.from_labels(clues) for task in TASKS)
+    # Labels that suit no task must not hide what the graph shows.
+    yield from (task.from_graph(replace(clues, labelled=None)) for task in TASKS)
+    yield Unknown("unknown", (clues.position,))
+
+
+def _rows(values: list[np.ndarray]) -> np.ndarray:
+    if values[0].dtype.kind != "f":
+        return np.empty((0, 1))
+    width = values[0].shape[-1] if values[0].ndim and len({value.shape[-1:] for value in values}) == 1 else 1
+    few = values[:: sum(value.size for value in values) // _LOOKED_AT + 1]
+    return np.nan_to_num(np.concatenate([value.reshape(-1, max(width, 1)) for value in few])).astype(np.float64)

@@ -1,0 +1,41 @@
+"""An output whose use nothing tells. It must hold up in every way that a program might read it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfq_post.affine import Range
+from tfq_post.evaluate.decisions import Decisions, at_threshold, lost_decisions, lost_ranking
+from tfq_post.evaluate.observed import Observed, Pair
+from tfq_post.evaluate.scores import OutputScore
+from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES, LEAST_FOR_VALUES, Judgement, OneOutputTask
+from tfq_post.evaluate.views import USUAL_LIMIT, about_row_means, change_to_the_input, each_column, relative_error
+from tfq_post.ops.table import logistic
+
+_RARE_SHARE = 0.15  # of the values; so few above zero may be detections
+
+
+@dataclass(frozen=True)
+class Unknown(OneOutputTask):
+    kinds = ("unknown",)
+
+    def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
+        rows = observed.typical
+        views = [*each_column(observed, USUAL_LIMIT), *relative_error(rows), *change_to_the_input(observed)]
+        if rows[0][0].shape[1] > 1:
+            views.append(about_row_means(rows, LEAST_FOR_SCORES))
+        noisy = f"has an SQNR of {plain.sqnr:.1f} dB" if plain.sqnr < LEAST_FOR_VALUES else ""
+        if Range(0, 1).covers(Range.union(Range.of(want) for want, _ in observed.rows)):
+            return Judgement(views, lost_ranking(observed.rows) or noisy)
+        counts = _as_rare_logits(observed.rows)
+        if counts and (lost := lost_decisions(counts)):
+            return Judgement(views, f"{lost}, if values above zero are positives", counts)
+        return Judgement(views, noisy)
+
+
+def _as_rare_logits(rows: list[Pair]) -> Decisions | None:
+    """The decisions that the values would give as logits, if only a few lie above zero."""
+    above_zero = sum(np.count_nonzero(want > 0) for want, _ in rows)
+    if not 0 < above_zero < _RARE_SHARE * sum(want.size for want, _ in rows):
+        return None
+    return at_threshold([(logistic(want), logistic(got)) for want, got in rows])

@@ -1,0 +1,32 @@
+"""Measuring the planner's int16 ops against plain int8. Each kind stays only if the file scores better with it."""
+
+from dataclasses import replace
+
+from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.tasks.task import UNUSABLE_SQNR
+from tfq_post.ops.targets import target_for
+from tfq_post.plan.sensitive import sensitive_ops
+from tfq_post.progress import log_decision
+from tfq_post.recipe.recipe import Recipe
+from tfq_post.search.guard import Guard
+
+
+def with_measured_int16(guard: Guard, recipe: Recipe) -> Recipe:
+    """Without samples to tell, or where neither file is of any use, the planner's choice stands."""
+    if recipe.scheme != "int8" or recipe.form.mixed or not any(split.for_guard for split in guard.splits):
+        return recipe
+    form = guard.model.in_form(guard.calibration, recipe)
+    kinds = dict.fromkeys(sensitive_ops(form.model, form.ranges, target_for(recipe), recipe.int16_for).values())
+    # Without the user's layers, so that the overrides which reproduce a search's file leave this choice as it was.
+    best = replace(recipe, layers={}, inputs={}, outputs={k: replace(v, type=None) for k, v in recipe.outputs.items()})
+    try:
+        with_all = guard.score(guard.untuned(best)) if kinds else None
+        for kind in kinds:
+            trial = replace(best, int16_for=tuple(other for other in best.int16_for if other != kind))
+            without = guard.score(guard.untuned(trial))
+            if with_all and without.task_distortion <= with_all.task_distortion and without.task_sqnr > UNUSABLE_SQNR:
+                log_decision(f"int16 for {kind.replace('_', ' ')} scores no better than int8, and is dropped")
+                best, with_all = trial, without
+    except QuantizationError:  # only the user's layers make this model fit the target
+        return recipe
+    return replace(recipe, int16_for=best.int16_for)
