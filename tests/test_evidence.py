@@ -122,7 +122,9 @@ def test_a_confident_classifier_is_not_repaired_for_probabilities_that_round_to_
     y = np.where(random.random(1200) < 0.03, random.integers(0, 5, 1200), model.predict(x, verbose=0).argmax(1))
     result = quantize(model, x[:200], validation_data=(x[200:], y[200:]))
     loss = metric(result, "loss")
-    assert loss.original == pytest.approx(np.mean(keras.losses.sparse_categorical_crossentropy(y[200:], model.predict(x[200:], verbose=0))), rel=1e-3)
+    assert loss.original == pytest.approx(
+        np.mean(keras.losses.sparse_categorical_crossentropy(y[200:], model.predict(x[200:], verbose=0))), rel=1e-3
+    )
     assert loss.quantized > 1.1 * loss.original
     assert (is_all_integer(result.content), warned(result), result.report.metric.name) == (True, set(), "accuracy")
 
@@ -165,15 +167,15 @@ def test_without_labels_the_float_outputs_are_the_targets_of_the_loss():
 
 
 def test_int16_for_a_softmax_stays_only_if_it_scores_better():
-    image, grid = keras.Input((32, 32, 1)), np.float32(np.mgrid[:32, :32].reshape(2, -1).T)
-    heat = layers.Conv2D(1, 3, padding="same", kernel_initializer=keras.initializers.Constant(3.0))(image)
-    model = keras.Model(image, ops.sum(layers.Softmax(1)(layers.Reshape((1024, 1))(heat)) * grid, 1))
-    centres = random.uniform(4, 28, (400, 2, 1, 1))
-    x = np.float32(np.exp(-np.square(np.mgrid[:32, :32] - centres).sum(1) / 8)[..., None])
-    result = quantize(model, x[:300], repair=False)
-    others = [quantize(model, x[:300], recipe=tfq_post.Recipe(int16_for=kinds)) for kinds in ((), ("small_values",))]
-    errors = [np.abs(each.predict(x[300:]) - model(x[300:])).mean() for each in (result, *others)]
-    assert errors[1] != errors[2] and errors[0] == pytest.approx(min(errors[1:]), rel=0.05)
+    """The int16 kernel gives every far-off cell a little weight, which pulls a soft-argmax towards the centre."""
+    net, grid = Net(), np.float32(np.mgrid[:32, :32].reshape(2, -1).T)
+    weights = net.op("SOFTMAX", net.mul(net.input(1, 1024), 12.0), table="Softmax", beta=1.0)
+    products = net.mul(net.op("RESHAPE", weights, [1, 1024, 1]), grid)
+    content = net.content(net.op("SUM", products, [1], table="Reducer"))
+    x = np.float32(np.exp(-np.square(grid - random.uniform(4, 28, (400, 1, 2))).sum(2) / 10))
+    result, in_int16 = quantize(content, x[:300], repair=False), quantize(content, x[:300], recipe=tfq_post.Recipe())
+    assert "small_values" not in result.recipe.int16_for
+    assert worst_sqnr(content, result.content, x[300:]) > worst_sqnr(content, in_int16.content, x[300:]) + 2
 
 
 @cache
@@ -247,7 +249,10 @@ def test_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.path", [])
     (tmp_path / "float.tflite").write_bytes(mlp()[0])
     (tmp_path / "my_measure.py").write_text("def peak(predict):\n    return {'peak': predict([[1.0] * 8]).max()}\n")
-    assert main("quantize float.tflite --scheme float16 -o q.tflite --evaluate my_measure:peak".split()) == 0
+    assert (
+        main(["quantize", "float.tflite", "--scheme", "float16", "-o", "q.tflite", "--evaluate", "my_measure:peak"])
+        == 0
+    )
     assert "peak goes from" in capsys.readouterr().out
 
 

@@ -56,7 +56,7 @@ def test_kernel(kind, dtype):
 @pytest.mark.parametrize("kind", op_cases.REWRITTEN)
 def test_exact_equivalents(kind, kernels):
     content, x = op_cases.build(kind)
-    written = quantize(content, x).content
+    written = quantize(content, x, repair=False).content
     assert is_all_integer(written)
     assert worst_sqnr(content, written, x, kernels) > 32
 

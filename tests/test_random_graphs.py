@@ -45,7 +45,7 @@ def test_random_graph(seed):
     options = {"scheme": ["int8", "int8", "int16", "uint8"][seed % 4], "tune": seed % 3 > 0}
     data = net.data(160, low=0.5, high=2)
     data[0] = net.random.uniform(-2, 2, data[0].shape).astype(np.float32)
-    written = quantize(content, [x[:128] for x in data], **options).content
+    written = quantize(content, [x[:128] for x in data], repair=False, **options).content
     assert is_all_integer(written) or options["scheme"] == "int16"
     for kernels in KERNELS:
         assert worst_sqnr(content, written, [x[128:] for x in data], kernels) > 22

@@ -34,7 +34,8 @@ class Clash(NamedTuple):
     """An output that puts two of its parts on one scale, although their ranges are far apart."""
 
     output: str
-    fine: str  # the layers that make the two
+    joiner: str  # the layer that joins the two, and those that make them
+    fine: str
     coarse: str
     fine_range: Range
     coarse_range: Range
@@ -104,7 +105,7 @@ def check_pieces(
             (fine_range, fine), (coarse_range, coarse) = pieces[0], pieces[-1]
             levels = max(fine_range.span / port.params.step, 1)
             if levels < _FEW_LEVELS and coarse_range.span > CLASH_RATIO * fine_range.span:
-                yield Clash(name, fine, coarse, fine_range, coarse_range, levels)
+                yield Clash(name, task.pieces.layer, fine, coarse, fine_range, coarse_range, levels)
 
 
 def _saturation(role: str, name: str, port: Tensor, values: Sequence[np.ndarray]) -> Iterator[Saturation]:

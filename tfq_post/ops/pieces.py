@@ -11,18 +11,20 @@ from tfq_post.ops.table import spec_of
 
 
 class Pieces(NamedTuple):
+    layer: str  # that joins them
     names: list[str]  # of the layers that make them
     numbers: np.ndarray  # for each value of the flattened output, its piece's place in `names`
 
 
 def pieces_of(output: Tensor, producers: Mapping[Tensor, Op]) -> Pieces | None:
     """None unless the output is a concatenation, as it is or reshaped or transposed."""
-    names: list[str] = []
+    names, joiners = list[str](), list[str]()
 
     def numbered(tensor: Tensor) -> np.ndarray:
         op = producers.get(tensor)
         how = spec_of(op).commutes if op else None
         if op and spec_of(op).joins:
+            joiners.append(op.layer)
             join = np.concatenate if len(op.input(0).shape) == len(tensor.shape) else np.stack
             return join([numbered(part) for part in op.operands], op.option("axis"))
         if op and how is Commutes.RESHAPES:
@@ -36,7 +38,7 @@ def pieces_of(output: Tensor, producers: Mapping[Tensor, Op]) -> Pieces | None:
         numbers = numbered(output)
     except ValueError:  # stored shapes can be stale
         return None
-    return Pieces(names, numbers.ravel()) if len(names) > 1 and output.is_float else None
+    return Pieces(joiners[0], names, numbers.ravel()) if len(names) > 1 and output.is_float else None
 
 
 def _origin(tensor: Tensor, producers: Mapping[Tensor, Op]) -> str:

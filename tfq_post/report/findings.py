@@ -93,7 +93,7 @@ def clash_findings(clashes: Iterable[Clash], report: Record) -> Iterator[Finding
     poor = {output.name for output in report.outputs if output.problem}
     for clash in clashes:
         message = (
-            f"Clashing ranges: output {clash.output!r} puts {clash.fine!r} ({clash.fine_range}) on one scale with "
+            f"Clashing ranges: layer {clash.joiner!r} puts {clash.fine!r} ({clash.fine_range}) on one scale with "
             f"{clash.coarse!r} ({clash.coarse_range}), which leaves the first about {clash.levels:.0f} of 256 levels."
         )
         fix = "Use io='float', return them as separate outputs, or scale them alike."

@@ -19,7 +19,7 @@ class AccuracyBudget(AccuracyGoal):
     """The user asked for this accuracy, so any size and speed will do."""
 
     title, chosen_by = "Meeting the budget", "budget"
-    tolerance, port_share, ends_with_every_step = 1.0, 0.2, True
+    tolerance, port_share = 1.0, 0.2
 
     def __init__(self, budget: Budget, recipe: Recipe, evaluator: Evaluator, splits: Sequence[Split]) -> None:
         # 4-bit weights are fitted closely to the calibration samples. A metric needs their number all the same.
@@ -44,6 +44,10 @@ class AccuracyBudget(AccuracyGoal):
 
     def accepts(self, start: Outcome) -> bool:
         return self.miss(start) <= 1
+
+    def calls_for_every_step(self, trial: Trial) -> bool:
+        """Not for the sake of the margin alone."""
+        return self.budget.shortfall(trial.comparison) > 1
 
     def most_measured(self, recipe: Recipe) -> int:
         return MOST_MEASURED

@@ -66,16 +66,15 @@ class Climb:
                 aim = quick.shortfall(path[-1]) * self.goal.tolerance
                 if aim >= first.shortfall:
                     break
-            if len(tried) == _MOST_TUNINGS and self.goal.ends_with_every_step:
-                position, raised = len(path) - 1, path[-1]
-            else:
-                position += 1 + _first_where(path[position + 1 : -1], quick.reaching(aim))
-                raised = self._without_needless_moves(path[: position + 1], quick.reaching(aim))
+            position += 1 + _first_where(path[position + 1 : -1], quick.reaching(aim))
+            raised = self._without_needless_moves(path[: position + 1], quick.reaching(aim))
             tried.append(self.tuned(raised))
             if is_out_of_reach:
                 break
             # The quick trial was too kind by this much.
             aim = quick.shortfall(raised) / max(tried[-1].shortfall, 1) / AS_GOOD
+        if len(tried) > _MOST_TUNINGS and all(map(self.goal.calls_for_every_step, tried)):
+            tried.append(self.tuned(path[-1]))
         return min(tried, key=lambda trial: (not self.allows(trial), max(trial.shortfall, 1)))
 
     def _path_within(self, limits: SizeLimits, first: Trial, quick: "_QuickTrials") -> Path:

@@ -90,7 +90,6 @@ class AccuracyGoal(Goal):
 
     tolerance: ClassVar[float]  # errors within this ratio count as equal
     port_share: ClassVar[float]  # of the allowed error, what ports may take once the layers alone have not sufficed
-    ends_with_every_step: ClassVar[bool]  # whether the last tuning raises all that can be raised
 
     @abstractmethod
     def shortfall(self, comparison: Comparison) -> float:
@@ -119,6 +118,10 @@ class AccuracyGoal(Goal):
 
     def limits(self, space: SearchSpace) -> SizeLimits:
         return SizeLimits()
+
+    def calls_for_every_step(self, trial: Trial) -> bool:
+        """Whether, with this file the best of several tunings, all that can be raised should be."""
+        return False
 
     def is_quick_enough(self, raised: Precisions, space: SearchSpace) -> bool:
         return True

@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.tasks.task import UNUSABLE_SQNR
 from tfq_post.ops.targets import target_for
+from tfq_post.ops.timing import matrix_work
 from tfq_post.plan.sensitive import sensitive_ops
 from tfq_post.progress import log_decision
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.search.guard import Guard
+
+_LIGHT_MODEL = 2e7  # multiply-adds; below this, each file is tuned before it is scored
 
 
 def with_measured_int16(guard: Guard, recipe: Recipe) -> Recipe:
@@ -17,16 +21,23 @@ def with_measured_int16(guard: Guard, recipe: Recipe) -> Recipe:
         return recipe
     form = guard.model.in_form(guard.calibration, recipe)
     kinds = dict.fromkeys(sensitive_ops(form.model, form.ranges, target_for(recipe), recipe.int16_for).values())
+    if not kinds:
+        return recipe
     # Without the user's layers, so that the overrides which reproduce a search's file leave this choice as it was.
     best = replace(recipe, layers={}, inputs={}, outputs={k: replace(v, type=None) for k, v in recipe.outputs.items()})
+    is_light = matrix_work(form.model) < _LIGHT_MODEL
+
+    def score(trial: Recipe) -> Comparison:
+        return guard.score(guard.build(trial).candidate if is_light else guard.untuned(trial))
+
     try:
-        with_all = guard.score(guard.untuned(best)) if kinds else None
+        best_score = score(best)
         for kind in kinds:
             trial = replace(best, int16_for=tuple(other for other in best.int16_for if other != kind))
-            without = guard.score(guard.untuned(trial))
-            if with_all and without.task_distortion <= with_all.task_distortion and without.task_sqnr > UNUSABLE_SQNR:
+            without = score(trial)
+            if without.task_distortion <= best_score.task_distortion and without.task_sqnr > UNUSABLE_SQNR:
                 log_decision(f"int16 for {kind.replace('_', ' ')} scores no better than int8, and is dropped")
-                best, with_all = trial, without
+                best, best_score = trial, without
     except QuantizationError:  # only the user's layers make this model fit the target
         return recipe
     return replace(recipe, int16_for=best.int16_for)

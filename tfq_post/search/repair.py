@@ -24,6 +24,7 @@ from tfq_post.tune.candidate import Candidate
 
 AIM = 25.0  # dB on the worst output, in its task's terms: well clear of poor
 _ENOUGH_TO_TELL = 160  # samples
+_FOR_WORST_COLUMN = 3.0  # dB
 _MOST_CAUTION = 0.6  # of the error: 2 dB
 _WORST_DROP = 64.0  # times the tolerance; beyond this, one fall is like another
 # Unless the file is still poor, only layers that add less than one of these rise, and it stays well below its input.
@@ -49,6 +50,8 @@ def find_fault(candidate: Candidate, evaluator: Evaluator, splits: Sequence[Spli
 def _is_doubtful(score: OutputScore, is_fragile: bool) -> bool:
     """Whether more samples might well show it to be poor. A fragile model fails badly on a few of them."""
     least = (AIM if is_fragile else LEAST_FOR_SCORES) - score.allowance
+    # The worst of several columns has a low interval by chance.
+    least -= 0 if score.column is None else _FOR_WORST_COLUMN
     return bool(score.task_sqnr_interval) and score.task_sqnr_interval[0] < least and score.positives != 0
 
 
@@ -56,7 +59,7 @@ class Repair(AccuracyGoal):
     """Nobody asked for it, so it never makes the file larger than its input or slower than float."""
 
     title, chosen_by = "Repairing", "repair"
-    tolerance, port_share, ends_with_every_step = AS_GOOD, 0.5, False
+    tolerance, port_share = AS_GOOD, 0.5
     needs_errors = True
 
     def __init__(self, fault: Comparison, input_bytes: int, evaluator: Evaluator, splits: Sequence[Split]) -> None:

@@ -37,6 +37,11 @@ class Embedding(OneOutputTask):
         has_spare_columns = predictions.shape[-1] > labels.max() + 2
         return cls("embedding", (clues.position,), "labels") if are_classes and has_spare_columns else None
 
+    @property
+    def decides(self) -> bool:
+        """Which vectors are nearest."""
+        return True
+
     def usual_metric(self, labels: np.ndarray, predictions: np.ndarray, loss: CompiledLoss | None) -> str | None:
         return "cosine" if labels.size == predictions.size else None
 

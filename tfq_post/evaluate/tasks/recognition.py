@@ -20,6 +20,7 @@ from tfq_post.graph.model import Model, Signature
 from tfq_post.graph.names import matching
 from tfq_post.ops.patterns import Patterns
 from tfq_post.ops.pieces import pieces_of
+from tfq_post.ops.table import spec_of
 
 # On the same evidence, an earlier one comes first.
 TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
@@ -81,7 +82,8 @@ def _by_evidence(clues: Clues) -> Iterator[Task | None]:
     yield from (task.from_labels(clues) for task in TASKS)
     # Labels that suit no task must not hide what the graph shows.
     yield from (task.from_graph(replace(clues, labelled=None)) for task in TASKS)
-    yield Unknown("unknown", (clues.position,))
+    is_normalized = bool(clues.last_steps) and all(spec_of(op).normalizes for op in clues.last_steps)
+    yield Unknown("unknown", (clues.position,), are_probabilities=is_normalized)
 
 
 def _rows(values: list[np.ndarray]) -> np.ndarray:

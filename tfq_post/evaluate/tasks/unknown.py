@@ -19,18 +19,23 @@ _RARE_SHARE = 0.15  # of the values; so few above zero may be detections
 class Unknown(OneOutputTask):
     kinds = ("unknown",)
 
+    are_probabilities: bool = False  # by the graph; then their order counts, and not each one's relative error
+
     def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
         rows = observed.typical
-        views = [*each_column(observed, USUAL_LIMIT), *relative_error(rows), *change_to_the_input(observed)]
-        if rows[0][0].shape[1] > 1:
-            views.append(about_row_means(rows, LEAST_FOR_SCORES))
-        noisy = f"has an SQNR of {plain.sqnr:.1f} dB" if plain.sqnr < LEAST_FOR_VALUES else ""
+        if rows[0][0].shape[1] == 1:
+            views = each_column(observed, LEAST_FOR_VALUES)
+        else:
+            views = [*each_column(observed, USUAL_LIMIT), about_row_means(rows, LEAST_FOR_SCORES)]
+        views += change_to_the_input(observed)
+        if not self.are_probabilities:
+            views += relative_error(rows)
         if Range(0, 1).covers(Range.union(Range.of(want) for want, _ in observed.rows)):
-            return Judgement(views, lost_ranking(observed.rows) or noisy)
+            return Judgement(views, lost_ranking(observed.rows))
         counts = _as_rare_logits(observed.rows)
         if counts and (lost := lost_decisions(counts)):
             return Judgement(views, f"{lost}, if values above zero are positives", counts)
-        return Judgement(views, noisy)
+        return Judgement(views)
 
 
 def _as_rare_logits(rows: list[Pair]) -> Decisions | None:
