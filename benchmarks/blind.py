@@ -1,0 +1,70 @@
+"""The verdict and the default file, on models that played no part in setting any limit.
+
+Each model brings its own measure of harm, by code that shares nothing with the product. Above 1 a file is poor, and
+under 0.4 it is good. Once a result here has led to a change in the product, the figure needs new models.
+"""
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+
+import blind_models
+import corpus
+from table import header, row
+
+import tfq_post
+
+UNSEEN = blind_models.UNSEEN
+
+
+def grade(problem: blind_models.Problem, content: bytes) -> str:
+    x, y = problem.x[-UNSEEN:], problem.y[-UNSEEN:]
+    harm = problem.harm(problem.model.predict(x, verbose=0), corpus.run(content, x, 1), x, y)
+    return "good" if harm < 0.4 else "between" if harm <= 1 else "poor"
+
+
+def count(counts: Counter, name: str, problem: blind_models.Problem, data: object) -> None:
+    """The default, the same file unrepaired, and a careless one."""
+    variants = {"default": {}, "int8": {"repair": False}, "4-bit": {"weight_bits": 4, "tune": False}}
+    results = {variant: tfq_post.quantize(problem.model, data, **options) for variant, options in variants.items()}
+    grades = {variant: grade(problem, result.content) for variant, result in results.items()}
+    is_repaired = results["default"].report.repair is not None
+    counts.update({"models": 1, "repaired": is_repaired, "left poor": grades["default"] == "poor"})
+    counts["needlessly repaired"] += is_repaired and grades["int8"] == "good"
+    for variant in variants if is_repaired else ("default", "4-bit"):
+        report = results[variant].report
+        # That a port changed its type is news about a good file, not a false alarm.
+        is_warned = any(finding.code != "port_widened" for finding in report.warnings)
+        counts.update([grades[variant], (grades[variant], is_warned)])
+        if grades[variant] == ("good" if is_warned else "poor") or (variant, grades[variant]) == ("default", "poor"):
+            print(f"{name}, {variant}: {grades[variant]}, and: {report.verdict}", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=blind_models.PROBLEMS, default=list(blind_models.PROBLEMS))
+    warnings.simplefilter("ignore", tfq_post.QuantizationWarning)
+    counts = {"with labels": Counter(), "without labels": Counter()}
+    for name in parser.parse_args().only:
+        problem = blind_models.trained(name)
+        x, y = problem.x[:-UNSEEN], problem.y[:-UNSEEN]
+        count(counts["with labels"], f"{name}, with labels", problem, (x, y))
+        count(counts["without labels"], f"{name}, without labels", problem, x)
+    columns = {
+        "models": "models",
+        "poor files": "poor",
+        "with no warning": ("poor", False),
+        "good files": "good",
+        "with a warning": ("good", True),
+        "defaults left poor": "left poor",
+        "repairs": "repaired",
+        "of a good int8 file": "needlessly repaired",
+    }
+    header("data", *columns)
+    for data, counted in counts.items():
+        row(data, *(counted[key] for key in columns.values()))
+
+
+if __name__ == "__main__":
+    main()
