@@ -9,22 +9,24 @@ import sys
 import warnings
 from collections import Counter
 
-import blind_models
+import blind_first
+import blind_second
 import corpus
+from blind_parts import UNSEEN, Problem, trained
 from table import header, row
 
 import tfq_post
 
-UNSEEN = blind_models.UNSEEN
+DRAWS = {"first": blind_first.PROBLEMS, "second": blind_second.PROBLEMS}
 
 
-def grade(problem: blind_models.Problem, content: bytes) -> str:
+def grade(problem: Problem, content: bytes) -> str:
     x, y = problem.x[-UNSEEN:], problem.y[-UNSEEN:]
     harm = problem.harm(problem.model.predict(x, verbose=0), corpus.run(content, x, 1), x, y)
     return "good" if harm < 0.4 else "between" if harm <= 1 else "poor"
 
 
-def count(counts: Counter, name: str, problem: blind_models.Problem, data: object) -> None:
+def count(counts: Counter, name: str, problem: Problem, data: object) -> None:
     """The default, the same file unrepaired, and a careless one."""
     variants = {"default": {}, "int8": {"repair": False}, "4-bit": {"weight_bits": 4, "tune": False}}
     results = {variant: tfq_post.quantize(problem.model, data, **options) for variant, options in variants.items()}
@@ -43,11 +45,11 @@ def count(counts: Counter, name: str, problem: blind_models.Problem, data: objec
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=blind_models.PROBLEMS, default=list(blind_models.PROBLEMS))
+    parser.add_argument("draw", choices=DRAWS)
     warnings.simplefilter("ignore", tfq_post.QuantizationWarning)
     counts = {"with labels": Counter(), "without labels": Counter()}
-    for name in parser.parse_args().only:
-        problem = blind_models.trained(name)
+    for seed, make in enumerate(DRAWS[parser.parse_args().draw]):
+        name, problem = make.__name__, trained(make, seed)
         x, y = problem.x[:-UNSEEN], problem.y[:-UNSEEN]
         count(counts["with labels"], f"{name}, with labels", problem, (x, y))
         count(counts["without labels"], f"{name}, without labels", problem, x)

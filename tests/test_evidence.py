@@ -18,6 +18,11 @@ from tfq_post.cli import main
 random = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def warned(result):
     return {finding.code for finding in result.report.warnings} - {"port_widened"}
 
@@ -182,7 +187,7 @@ def test_int16_for_a_softmax_stays_only_if_it_scores_better():
 def scored():
     """A model, its data, and a function that gives the share of unchanged top classes, and counts its calls."""
     content, x = small_cnn()
-    unseen = random.normal(size=(300, 12, 12, 3)).astype("f")
+    unseen = np.random.default_rng(1).normal(size=(300, 12, 12, 3)).astype("f")
     classes, calls = run(content, unseen)[0][:, 0].argmax(1), []
 
     def evaluate(predict):
@@ -370,3 +375,22 @@ def test_sensitivity_is_ranked_in_the_tasks_terms():
     classes = net.dense(net.op("PAD", x, [[0, 0], [0, 1]]), weights=weights, name="classes")
     report = quantize(net.content(net.concat(pixels, classes)), net.data(128), scheme="weight_only").report
     assert report.sensitivity()[0].name == "classes"
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_small_differences_between_columns_survive_a_large_shared_part(labelled):
+    weights, x = 8 * random.normal(size=(6, 1)) + 0.05 * random.normal(size=(6, 2)), random.normal(size=(1500, 6))
+    model, y = (
+        linear(weights, loss="mse"),
+        x @ weights + random.normal(size=(1500, 1)) + 0.02 * random.normal(size=(1500, 2)),
+    )
+    result = quantize(model, (x[:1000], y[:1000]) if labelled else x[:1000])
+    assert sqnr(np.diff(x[1000:] @ weights), np.diff(result.predict(x[1000:]))) > 15
+
+
+def test_a_loss_that_holds_excuses_a_noisy_column_that_it_hardly_reads():
+    weights, x = random.normal(size=(6, 2)) * [1, 0.035], random.normal(size=(1500, 6))
+    model = linear(weights, loss=lambda labels, values: ops.abs(labels - ops.sum(values, 1, keepdims=True)))
+    y = (x @ weights).sum(1, keepdims=True) + 0.3 * random.normal(size=(1500, 1))
+    assert quantize(model, x).report.repair
+    assert is_all_integer(quantize(model, (x, y)).content)

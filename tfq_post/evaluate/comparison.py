@@ -155,7 +155,8 @@ def _with_pieces(judgement: Judgement, task: Task, observed: Observed) -> Judgem
     """Whatever a joined output is for, none of its parts may be lost to another's range."""
     if task.pieces is None or not judgement.views:
         return judgement
-    return replace(judgement, views=[*judgement.views, *worst_piece(observed.typical, task.pieces)])
+    limit = min(USUAL_LIMIT, judgement.views[0].limit or USUAL_LIMIT)
+    return replace(judgement, views=[*judgement.views, *worst_piece(observed.typical, task.pieces, limit)])
 
 
 def _judged(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, float]:

@@ -150,7 +150,7 @@ def _close_inputs(observed: Observed) -> list[list[np.ndarray]]:
     return close
 
 
-def worst_piece(rows: Sequence[Pair], pieces: Pieces) -> list[View]:
+def worst_piece(rows: Sequence[Pair], pieces: Pieces, limit: float) -> list[View]:
     """For an output that the graph joins from several tensors, the one that their shared scale serves worst."""
     if any(want.size != pieces.numbers.size for want, _ in rows):
         return []
@@ -159,5 +159,5 @@ def worst_piece(rows: Sequence[Pair], pieces: Pieces) -> list[View]:
         inside = pieces.numbers == number
         columns = _Columns([(want.reshape(-1, 1)[inside], got.reshape(-1, 1)[inside]) for want, got in rows])
         if columns.varies.any():
-            views.append(replace(columns.together(USUAL_LIMIT), name=f"in its part from {name!r}"))
+            views.append(replace(columns.together(limit), name=f"in its part from {name!r}"))
     return sorted(views, key=lambda view: view.sqnr)[:1]

@@ -83,7 +83,7 @@ def _by_evidence(clues: Clues) -> Iterator[Task | None]:
     # Labels that suit no task must not hide what the graph shows.
     yield from (task.from_graph(replace(clues, labelled=None)) for task in TASKS)
     is_normalized = bool(clues.last_steps) and all(spec_of(op).normalizes for op in clues.last_steps)
-    yield Unknown("unknown", (clues.position,), are_probabilities=is_normalized)
+    yield Unknown("unknown", (clues.position,), are_probabilities=is_normalized, has_loss=clues.loss_can_judge)
 
 
 def _rows(values: list[np.ndarray]) -> np.ndarray:

@@ -7,10 +7,19 @@ import numpy as np
 from tfq_post.data.labels import are_flags
 from tfq_post.evaluate.observed import Observed
 from tfq_post.evaluate.scores import OutputScore
-from tfq_post.evaluate.tasks.task import LEAST_FOR_VALUES, UNUSABLE_SQNR, Clues, Judgement, OneOutputTask, Task
+from tfq_post.evaluate.tasks.task import (
+    LEAST_FOR_SCORES,
+    LEAST_FOR_VALUES,
+    UNUSABLE_SQNR,
+    Clues,
+    Judgement,
+    OneOutputTask,
+    Task,
+)
 from tfq_post.evaluate.views import (
     FLAT,
     about_column_means,
+    about_row_means,
     change_to_the_input,
     each_column,
     relative_error,
@@ -78,6 +87,8 @@ class Regression(OneOutputTask):
             # Without labels, nothing tells a row of targets from a flattened picture.
             views = each_column(observed, limit)
         views[0] = replace(views[0], is_strict=True)
+        if growth is None and self.kind == "regression" and observed.typical[0][0].shape[1] > 1:
+            views.append(about_row_means(observed.typical, LEAST_FOR_SCORES))
         if self.may_be_relative:
             views += relative_error(observed.typical)
         if self.evidence != "stated" and growth is None:
@@ -89,18 +100,25 @@ class Regression(OneOutputTask):
         return Judgement(views, problem, error_growth=growth)
 
     def _error_growth(self, observed: Observed) -> float | None:
-        """The factor by which quantization raises the root mean square error against the labels, in any column."""
+        """The factor by which quantization raises the root mean square error against the labels, at worst."""
         if observed.labels is None or observed.labels.truth.size != observed.labels.expected.size:
             return None
         shape = observed.labels.expected.shape
         # With no axis of channels, an image's columns are pixels.
         width = 1 if len(shape) < 2 or (self.kind == "image" and len(shape) <= 3) else shape[-1]
         truth, want, got = (part.reshape(-1, width).astype(np.float64) for part in observed.labels)
-        residual, noise = np.square(truth - want).mean(0), np.square(got - want).mean(0)
+        errors = [truth - want, got - want]
+        if self.kind == "regression" and width > 1:
+            # Programs also compare the columns, and an error that they all share does not hide one between them.
+            between = [part - part.mean(1, keepdims=True) for part in errors]
+            errors = [
+                np.hstack([part, np.linalg.norm(more, axis=1, keepdims=True)]) for part, more in zip(errors, between)
+            ]
+        residual, noise = (np.square(part).mean(0) for part in errors)
         # Labels that the float model made itself leave no error to compare with.
-        if not (residual > FLAT * np.square(want).mean(0)).all():
+        if not (residual[:width] > FLAT * np.square(want).mean(0)).all():
             return None
-        return min(float(np.sqrt(1 + noise / residual).max()), 3e38)
+        return min(float(np.sqrt(1 + noise / np.maximum(residual, 1e-300)).max()), 3e38)
 
 
 def _share_a_background(labels: np.ndarray) -> bool:

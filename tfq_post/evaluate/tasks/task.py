@@ -49,6 +49,15 @@ class Clues:
         return self.loss is not None and not self.loss.is_builtin
 
     @property
+    def loss_can_judge(self) -> bool:
+        """Whether the compiled loss takes these labels, and is lower with them than with other samples' labels."""
+        if not (self.loss and self.loss.function and self.labelled):
+            return False
+        labels, predictions = self.labelled
+        shuffled = np.random.default_rng(0).permutation(labels)
+        return self.loss.function(labels, predictions) < self.loss.function(shuffled, predictions)
+
+    @property
     def is_sigmoid(self) -> bool:
         return bool(self.last_steps) and all(spec_of(op).normalizes == "value" for op in self.last_steps)
 

@@ -8,7 +8,7 @@ from tfq_post.affine import Range
 from tfq_post.evaluate.decisions import Decisions, at_threshold, lost_decisions, lost_ranking
 from tfq_post.evaluate.observed import Observed, Pair
 from tfq_post.evaluate.scores import OutputScore
-from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES, LEAST_FOR_VALUES, Judgement, OneOutputTask
+from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES, LEAST_FOR_VALUES, UNUSABLE_SQNR, Judgement, OneOutputTask
 from tfq_post.evaluate.views import USUAL_LIMIT, about_row_means, change_to_the_input, each_column, relative_error
 from tfq_post.ops.table import logistic
 
@@ -20,10 +20,14 @@ class Unknown(OneOutputTask):
     kinds = ("unknown",)
 
     are_probabilities: bool = False  # by the graph; then their order counts, and not each one's relative error
+    has_loss: bool = False  # one that can judge it on labels
 
     def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
         rows = observed.typical
-        if rows[0][0].shape[1] == 1:
+        if self.has_loss and observed.labels:
+            # The loss says how much error is harmless. It may still be blind to one column, or to small values.
+            views = each_column(observed, UNUSABLE_SQNR)
+        elif rows[0][0].shape[1] == 1:
             views = each_column(observed, LEAST_FOR_VALUES)
         else:
             views = [*each_column(observed, USUAL_LIMIT), about_row_means(rows, LEAST_FOR_SCORES)]
