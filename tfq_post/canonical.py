@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tfq_post.data.splits import Split
 from tfq_post.frontend.description import describe
-from tfq_post.graph.model import Model, Op
+from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.names import label_by_tensor_names
 from tfq_post.graph.slices import downstream, runnable
 from tfq_post.graph.verify import verify
@@ -16,12 +16,14 @@ from tfq_post.recipe.recipe import Recipe
 from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
 from tfq_post.transform.canonicalize.fold_constants import fold_constants, fold_float16
 from tfq_post.transform.canonicalize.fold_fake_quant import fold_fake_quant
+from tfq_post.transform.canonicalize.fold_pads import fold_pads
 from tfq_post.transform.canonicalize.fuse import fuse
 from tfq_post.transform.canonicalize.inline_composites import inline_composites
 from tfq_post.transform.canonicalize.integer_ids import drop_negative_ids, retype_id_inputs
 from tfq_post.transform.canonicalize.prune import prune
 from tfq_post.transform.canonicalize.rewrite_ops import rewrite_ops
 from tfq_post.transform.canonicalize.share_differences import share_differences
+from tfq_post.transform.canonicalize.sink_transposes import sink_transposes
 from tfq_post.transform.canonicalize.static_loops import simplify_loops
 from tfq_post.transform.canonicalize.upsampling import tiles_to_resize
 
@@ -57,7 +59,9 @@ def simplified(model: Model, splits: Sequence[Split], recipe: Recipe) -> Model:
         share_differences(model)
         rewrite_ops(model, lambda op: not target.takes(op, recipe.scheme))
     prune(model)
-    fuse(model, kept={tensor for tensor in model.tensors() if tensor.name in recipe.pinned})
+    sink_transposes(model, kept=_named_by_user(model, recipe))
+    fold_pads(model, kept=_named_by_user(model, recipe))
+    fuse(model, kept=_named_by_user(model, recipe))
     model.unrunnable = _blocked_by(missing, model)
     # A rewrite knows which of its new tensors' axes are open, but not their sizes.
     if any(tensor.is_dynamic and tensor not in settled for tensor in model.tensors()):
@@ -65,6 +69,10 @@ def simplified(model: Model, splits: Sequence[Split], recipe: Recipe) -> Model:
     verify(model)
     describe(model, recipe)
     return model
+
+
+def _named_by_user(model: Model, recipe: Recipe) -> set[Tensor]:
+    return {tensor for tensor in model.tensors() if tensor.name in recipe.pinned}
 
 
 def _blocked_by(missing: list[Op], model: Model) -> Mapping[Op, str]:

@@ -21,6 +21,14 @@ class Weighted(NamedTuple):
     layout: Literal["dense", "conv", "depthwise", "transposed"]
 
 
+class Axes(NamedTuple):
+    """For an op that treats all axes alike: its integer arguments, by slot. Every other operand holds values."""
+
+    named_in: tuple[int, ...] = ()  # these name axes
+    listed_in: tuple[int, ...] = ()  # these have an entry for each axis
+    unrelated: tuple[int, ...] = ()
+
+
 class Role(Enum):
     """What an op is for, where it is not plain arithmetic."""
 
@@ -65,6 +73,7 @@ class OpSpec:
 
     role: Role = Role.COMPUTE
     commutes: Commutes | None = None
+    axes: Axes | None = None  # given if it can work in any order of axes
     signs: tuple[int, ...] = ()  # of a sum's operands
     bounds: Range = UNBOUNDED  # of the output
     within_input: bool = False  # the output stays inside the input's range, or on a bound

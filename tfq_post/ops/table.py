@@ -9,7 +9,7 @@ import numpy as np
 from tfq_post.affine import UNBOUNDED, Params, Range
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.schema import OP_CODES, VALID
-from tfq_post.ops.spec import Commutes, OpSpec, Role, Weighted
+from tfq_post.ops.spec import Axes, Commutes, OpSpec, Role, Weighted
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
@@ -86,13 +86,15 @@ _LOG_PROBABILITY = {"int8": Params("int8", 16 / 256, 127)}
 _moves = partial(OpSpec, scale="moves")
 _compares = partial(OpSpec, scale="compares", most_dimensions=4)
 _carries = partial(OpSpec, 1, 1, 1, scale="carries")
-_curve = partial(OpSpec, batch_independent=True)
+_by_element = partial(OpSpec, axes=Axes())
+_curve = partial(_by_element, batch_independent=True)
 _fuses = partial(OpSpec, batch_independent=True, fuses_activation=True)
-_sum = partial(_fuses, rescale="sum", commutes=Commutes.SUMS)
+_sum = partial(_fuses, rescale="sum", commutes=Commutes.SUMS, axes=Axes())
 _pool = partial(OpSpec, batch_independent=True, commutes=Commutes.AFFINE)
 _splits = partial(_moves, rearranges=True)
 _reshapes = _moves(1, 1, 1, most_dimensions=8, rearranges=True, commutes=Commutes.RESHAPES)
 _random = OpSpec(is_random=True)
+_NAMES_AXES, _LISTS_AXES = Axes(named_in=(1,)), Axes(listed_in=(1,))
 _not_4d = ((3, lambda op: rank(op) != 4),)
 
 # fmt: off
@@ -110,24 +112,24 @@ OPS: dict[str, OpSpec] = {
 
     "ADD":                     _sum(2, 1, 3, signs=(1, 1)),
     "SUB":                     _sum(2, 1, 5, signs=(1, -1), features=((3, _deep_broadcast),)),
-    "MUL":                     _fuses(2, 1, 4, rescale="product", commutes=Commutes.GATES,
+    "MUL":                     _fuses(2, 1, 4, rescale="product", commutes=Commutes.GATES, axes=Axes(),
                                       features=((3, _amplifies),)),
-    "DIV":                     OpSpec(2, 1, 2, divisor=1, most_dimensions=5, features=((2, _deep_broadcast),)),
-    "SQUARED_DIFFERENCE":      OpSpec(2, 0, 0),
-    "MINIMUM":                 _moves(2, 1, 4, most_dimensions=5, features=((3, _deep_broadcast),)),
-    "MAXIMUM":                 _moves(2, 1, 4, most_dimensions=5, features=((3, _deep_broadcast),)),
-    "ABS":                     OpSpec(2, 0, 3),
+    "DIV":                     _by_element(2, 1, 2, divisor=1, most_dimensions=5, features=((2, _deep_broadcast),)),
+    "SQUARED_DIFFERENCE":      _by_element(2, 0, 0),
+    "MINIMUM":                 _moves(2, 1, 4, most_dimensions=5, axes=Axes(), features=((3, _deep_broadcast),)),
+    "MAXIMUM":                 _moves(2, 1, 4, most_dimensions=5, axes=Axes(), features=((3, _deep_broadcast),)),
+    "ABS":                     _by_element(2, 0, 3),
     "EXP":                     _curve(2, 0, 2, function=np.exp),
-    "LOG":                     OpSpec(2, 0, 2, is_spectral=True),
-    "SQRT":                    OpSpec(2, 0, 2),
-    "RSQRT":                   OpSpec(2, 0, 3),
+    "LOG":                     _by_element(2, 0, 2, is_spectral=True),
+    "SQRT":                    _by_element(2, 0, 2),
+    "RSQRT":                   _by_element(2, 0, 3),
 
     "RELU":                    _clamp(2, 2, 3, 0.0, np.inf, commutes=Commutes.HOMOGENEOUS),
     "RELU6":                   _clamp(2, 1, 3, 0.0, 6.0),
     "RELU_N1_TO_1":            _clamp(1, 1, 0, -1.0, 1.0),
     "RELU_0_TO_1":             _curve(1, 1, 0, function=lambda x: np.clip(x, 0, 1)),
-    "LEAKY_RELU":              OpSpec(1, 1, 2, commutes=Commutes.HOMOGENEOUS),
-    "PRELU":                   OpSpec(1, 1, 0, commutes=Commutes.HOMOGENEOUS, most_dimensions=4),
+    "LEAKY_RELU":              _by_element(1, 1, 2, commutes=Commutes.HOMOGENEOUS),
+    "PRELU":                   _by_element(1, 1, 0, commutes=Commutes.HOMOGENEOUS, most_dimensions=4),
     "ELU":                     _curve(1, 0, 0, function=lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
                                       in_reference=False),
     "GELU":                    _curve(2, 2, 2, function=_gelu),
@@ -143,21 +145,22 @@ OPS: dict[str, OpSpec] = {
     "MAX_POOL_2D":             _pool(2, 1, 3, scale="moves", maximum="hard"),
     "AVERAGE_POOL_2D":         _pool(2, 1, 3, scale="averages"),
     "MEAN":                    OpSpec(2, 1, 3, rescale="sum", commutes=Commutes.REDUCES, within_input=True,
-                                      batch_independent=True),
+                                      batch_independent=True, axes=_NAMES_AXES),
     "REDUCE_PROD":             OpSpec(2, 0, 2),
-    "REDUCE_MAX":              _moves(2, 1, 3, commutes=Commutes.REDUCES, maximum="hard"),
-    "REDUCE_MIN":              _moves(2, 1, 3, commutes=Commutes.REDUCES),
+    "REDUCE_MAX":              _moves(2, 1, 3, commutes=Commutes.REDUCES, maximum="hard", axes=_NAMES_AXES),
+    "REDUCE_MIN":              _moves(2, 1, 3, commutes=Commutes.REDUCES, axes=_NAMES_AXES),
     "ARG_MAX":                 OpSpec(2, 1, 0, maximum="hard"),
     "ARG_MIN":                 OpSpec(2, 1, 0),
     "TOPK_V2":                 _moves(2, 1, 3),
 
-    "CONCATENATION":           _moves(2, 1, 3, joins=True, commutes=Commutes.JOINS),
-    "SPLIT":                   _splits(2, 1, 4),
-    "SPLIT_V":                 _splits(2, 1, 2),
+    "CONCATENATION":           _moves(2, 1, 3, joins=True, commutes=Commutes.JOINS, axes=Axes()),
+    "SPLIT":                   _splits(2, 1, 4, axes=Axes(named_in=(0,))),
+    "SPLIT_V":                 _splits(2, 1, 2, axes=Axes(named_in=(2,), unrelated=(1,))),
     "PACK":                    _moves(2, 1, 3, joins=True),
     "UNPACK":                  _splits(2, 2, 4),
-    "SLICE":                   _moves(2, 1, 4, most_dimensions=5, features=((5, _deeper_than(4)),)),
-    "STRIDED_SLICE":           _moves(2, 1, 2, most_dimensions=5, features=(
+    "SLICE":                   _moves(2, 1, 4, most_dimensions=5, axes=Axes(listed_in=(1, 2)),
+                                      features=((5, _deeper_than(4)),)),
+    "STRIDED_SLICE":           _moves(2, 1, 2, most_dimensions=5, axes=Axes(listed_in=(1, 2, 3)), features=(
                                    (4, _deeper_than(4)), (6, _sets("ellipsisMask", "newAxisMask")),
                                    (8, _sets("offset")))),
     "GATHER":                  _moves(2, 1, 4, matrix=0, features=((5, _sets("batchDims")),)),
@@ -170,10 +173,10 @@ OPS: dict[str, OpSpec] = {
     "FILL":                    _moves(3, 3, 3),
     "REVERSE_V2":              _moves(3, 1, 1),
     "MATRIX_SET_DIAG":         _moves(1, 1, 1),
-    "PAD":                     _moves(2, 1, 3, commutes=Commutes.PADS, most_dimensions=5,
+    "PAD":                     _moves(2, 1, 3, commutes=Commutes.PADS, most_dimensions=5, axes=_LISTS_AXES,
                                       features=((4, _deeper_than(4)),)),
-    "PADV2":                   _moves(2, 1, 3, most_dimensions=5, features=((4, _deeper_than(4)),)),
-    "MIRROR_PAD":              _moves(2, 1, 3),
+    "PADV2":                   _moves(2, 1, 3, most_dimensions=5, axes=_LISTS_AXES, features=((4, _deeper_than(4)),)),
+    "MIRROR_PAD":              _moves(2, 1, 3, axes=_LISTS_AXES),
     "RESHAPE":                 _reshapes,
     "SQUEEZE":                 _reshapes,
     "EXPAND_DIMS":             _reshapes,

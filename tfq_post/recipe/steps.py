@@ -15,6 +15,7 @@ class Step(str, Enum):
 
     EQUALIZATION = "equalization"
     CHANNEL_SHIFTS = "channel_shifts"
+    GATE_EQUALIZATION = "gate_equalization"
     RECTIFIER_RESCALING = "rectifier_rescaling"
     RANGE_SEARCH = "range_search"
     DYNAMIC_INPUT_BALANCING = "dynamic_input_balancing"
@@ -41,7 +42,9 @@ MIXED_FORM_STEPS = frozenset(
 # These improve a plan, and a search keeps them only if the file scores better with them.
 PLAN_STEPS = frozenset(Step) - MIXED_FORM_STEPS
 # These choose the ranges, which a user's estimator does in their place.
-RANGE_STEPS = frozenset({Step.EQUALIZATION, Step.CHANNEL_SHIFTS, Step.RECTIFIER_RESCALING, Step.RANGE_SEARCH})
+RANGE_STEPS = frozenset(
+    {Step.EQUALIZATION, Step.CHANNEL_SHIFTS, Step.GATE_EQUALIZATION, Step.RECTIFIER_RESCALING, Step.RANGE_SEARCH}
+)
 # These go through the layers in turn, on what the quantized layers before each really produce.
 LAYERWISE_STEPS = frozenset(
     {

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from tfq_post.calibrate.cache import ActivationCache, CachedActivation, RescaledActivation
+from tfq_post.calibrate.cache import CachedActivation, RescaledActivation
 from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.steps import arithmetic_of, runs_in_steps, steps_for
 from tfq_post.data.samples import Sample
@@ -21,6 +21,7 @@ from tfq_post.runtime.workers import single_threaded_blas
 from tfq_post.transform.canonicalize.rescale_channels import Rescaling, rescale_channels
 from tfq_post.tune.candidate import Candidate
 from tfq_post.tune.equalize.factors import equalize
+from tfq_post.tune.equalize.gates import UNSATURATED, restore_gate, without_shut_values
 from tfq_post.tune.ranges import tune_ranges
 from tfq_post.tune.reconstruct.data_free import round_without_data
 from tfq_post.tune.reconstruct.refit import refit_layers
@@ -45,21 +46,27 @@ def _with_fitted_ranges(plain: Candidate, calibration: Calibration, steps: Colle
     model, ranges, rescalings = plain.model.clone(), plain.ranges, dict[Tensor, Rescaling]()
     # Rescaling copies every weight.
     equalizes = Step.EQUALIZATION in steps and model.constant_bytes() <= LARGE_MODEL and not model.unrunnable
+    choices = dict(plain.plan.choices)
     for graph in filter(calibration.caches.get, _tunable(model)):
-        cache = calibration.caches[graph]
+        cache: Mapping[Tensor, CachedActivation] = calibration.caches[graph]
         if equalizes:
             layers = {op for op in own_layers(model, graph) if op.input(1).learned_step is None}
             fixed = {*ranges.pinned, *ranges.settled}
-            found = equalize(graph, layers, _current(cache, ranges, {}), plain.plan, fixed, steps)
+            found, gates = equalize(graph, layers, _current(cache, ranges, {}), plain.plan, fixed, steps)
             rescale_channels(model, found)
             rescalings |= found
+            for gate in gates:
+                multiply = restore_gate(graph, gate, found[gate.source].factor)
+                choices[multiply] = choices[gate.sigmoid]
+                restored = cache[gate.source].extent.clamp(UNSATURATED)
+                ranges = replace(ranges, measured={**ranges.measured, multiply.output: restored})
+            cache = without_shut_values(cache, gates)
         current = _current(cache, ranges, rescalings)
         if Step.RANGE_SEARCH in steps:
             ranges = tune_ranges(graph, ranges, current, plain.plan)
         else:
             extremes = {tensor: current[tensor].extent for tensor in current.keys() & rescalings.keys()}
             ranges = replace(ranges, measured={**ranges.measured, **extremes})
-    choices = plain.plan.choices
     has_float_ops = not all(choice.is_integer for choice in choices.values())
     if Step.DYNAMIC_INPUT_BALANCING in steps and has_float_ops and Regions(model).has_transformer_parts():
         for graph in model.graphs:
@@ -119,7 +126,7 @@ def _out_of_reach(model: Model, graph: Graph, layers: list[Op], cached: Collecti
 
 
 def _current(
-    cache: ActivationCache, ranges: Ranges, rescalings: Mapping[Tensor, Rescaling]
+    cache: Mapping[Tensor, CachedActivation], ranges: Ranges, rescalings: Mapping[Tensor, Rescaling]
 ) -> dict[Tensor, CachedActivation]:
     """What the tensors hold now that passes have changed some."""
     valid = ((tensor, cached) for tensor, cached in cache.items() if tensor not in ranges.masked)

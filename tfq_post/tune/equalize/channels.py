@@ -6,6 +6,7 @@ Pools, pads, ReLUs, sums and reshapes carry a channel's scale along; every other
 
 import itertools
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -17,11 +18,24 @@ from tfq_post.ops.spec import Commutes
 from tfq_post.ops.table import is_grouped, is_padded, layout_of, spec_of, weighted_slots
 
 
+class Gate(NamedTuple):
+    """A SiLU. It hands on any factors, once a multiply undoes them for its sigmoid."""
+
+    source: Tensor
+    sigmoid: Op
+    product: Op
+
+
 class Channels:
     """`ids[tensor]` numbers each of its channels; channels with one number share one factor."""
 
     def __init__(
-        self, graph: Graph, layers: Collection[Op], measured: Collection[Tensor], fixed: Collection[Tensor]
+        self,
+        graph: Graph,
+        layers: Collection[Op],
+        measured: Collection[Tensor],
+        fixed: Collection[Tensor],
+        gates: Collection[Gate] = (),
     ) -> None:
         """Only `layers` may have new weights, and only tensors in `measured` and not `fixed` new scales."""
         self.ids: dict[Tensor, np.ndarray] = {}
@@ -32,9 +46,14 @@ class Channels:
         self._unshiftable: list[np.ndarray] = []
         self.rectifiers = _rectifiers(graph, layers)
         inside = {op for _, _, ops in self.rectifiers for op in ops}
+        sigmoids, products = {gate.sigmoid for gate in gates}, {gate.product: gate.source for gate in gates}
         for op in graph.ops:
             if op in layers:
                 self._layer(op)
+            elif op in sigmoids:
+                self._unshiftable.append(self._of(op.input(0)))
+            elif op in products:
+                self.ids[op.output], self.carried[op] = self._of(products[op]), [products[op]]
             elif op in inside:
                 self._of(op.output)
             elif not self._carry(op):

@@ -6,6 +6,7 @@ both kinds of rounding noise, each weighted by its effect downstream.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,19 @@ from tfq_post.ops.table import is_grouped, layout_of, spec_of, weighted_slots
 from tfq_post.plan.plan import Plan
 from tfq_post.recipe.steps import Step
 from tfq_post.transform.canonicalize.rescale_channels import Rescaling, reading_channels
-from tfq_post.tune.equalize.channels import Channels
+from tfq_post.tune.equalize.channels import Channels, Gate
+from tfq_post.tune.equalize.gates import int8_gates, with_exact_inverses, without_shut_values, worthwhile_gates
 from tfq_post.tune.equalize.noise import MOST_FACTOR, ActivationNoise, WeightNoise, balance
 from tfq_post.tune.equalize.profiles import PROFILE_ROWS, Profile, profile_channels
 from tfq_post.tune.equalize.rectifiers import rescale_through_rectifier
 
 # With fewer values than this in a channel, its range says more about the samples than about the channel.
 _FEWEST_VALUES = 40
+
+
+class Equalized(NamedTuple):
+    rescalings: dict[Tensor, Rescaling]  # of each tensor that gains from one
+    gates: list[Gate]  # whose sigmoids need their input's factors undone
 
 
 def equalize(
@@ -32,12 +39,17 @@ def equalize(
     plan: Plan,
     fixed: Collection[Tensor],
     steps: Collection[Step],
-) -> dict[Tensor, Rescaling]:
-    """The rescaling of each tensor that gains from one. Only `layers` get new weights, and `fixed` tensors stay."""
+) -> Equalized:
+    """Only `layers` get new weights, and `fixed` tensors stay."""
     thin = {t for t, cached in cache.items() if len(cached.lows) * t.size < _FEWEST_VALUES * t.shape[-1]}
-    channels = Channels(graph, layers, cache, {*fixed, *thin})
+    gates = int8_gates(graph, layers, plan) if Step.GATE_EQUALIZATION in steps else []
+    if gates:
+        all_open = Channels(graph, layers, cache, {*fixed, *thin}, gates)
+        gates = worthwhile_gates(gates, all_open, profile_channels(graph, all_open, cache))
+        cache = without_shut_values(cache, gates)
+    channels = Channels(graph, layers, cache, {*fixed, *thin}, gates)
     if not channels.scalable.any() and not channels.rectifiers:
-        return {}
+        return Equalized({}, [])
     seen = profile_channels(graph, channels, cache)
     shifts = _shifts(graph, channels, seen, plan) if Step.CHANNEL_SHIFTS in steps else {}
     caps = _caps(graph, channels, seen, cache)
@@ -55,11 +67,14 @@ def equalize(
     ]
     terms += _weight_noises([op for op in graph.ops if op in layers], channels, seen, plan)
     balance(factors, terms, channels.scalable, caps)
-    return {
+    for ids in (channels.ids[gate.source] for gate in gates):
+        factors[ids] = np.where(channels.scalable[ids], with_exact_inverses(factors[ids]), factors[ids])
+    rescalings = {
         tensor: Rescaling(factors[ids].astype(np.float32), shifts.get(tensor, 0 * ids).astype(np.float32))
         for tensor, ids in channels.ids.items()
         if (factors[ids] != 1).any() or np.any(shifts.get(tensor, 0))
     }
+    return Equalized(rescalings, [gate for gate in gates if gate.source in rescalings])
 
 
 def _weight_noises(

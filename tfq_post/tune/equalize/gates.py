@@ -1,0 +1,76 @@
+"""Equalizing exactly through SiLU, at the price of one multiply.
+
+SiLU is x · sigmoid(x). If a layer emits x' = f x, with a factor for each channel, then x' · sigmoid(x' / f) is
+f · SiLU(x), and the layers that read it divide by f. Only the sigmoid needs the true x, and only where it is not
+saturated, which a single scale serves well.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from tfq_post.affine import Range
+from tfq_post.calibrate.cache import CachedActivation
+from tfq_post.graph.model import Graph, Op, Tensor
+from tfq_post.ops.patterns import activation_curve
+from tfq_post.plan.plan import Plan
+from tfq_post.transform.builder import Builder
+from tfq_post.tune.equalize.channels import Channels, Gate
+from tfq_post.tune.equalize.profiles import Profile
+
+UNSATURATED = Range(-6.5, 6.5)  # beyond this, an 8-bit sigmoid is at its end
+_STEPS = 255
+# Rounding noise over signal that equal channels would remove. A multiply that removes less does not repay its time.
+_WORTHWHILE = 1e-3
+
+
+def int8_gates(graph: Graph, layers: Collection[Op], plan: Plan) -> list[Gate]:
+    """The SiLUs that come straight after one of these layers, and run in int8."""
+    uses, gates = graph.uses(), []
+    for layer in (op for op in graph.ops if op in layers and op.activation == "NONE"):
+        readers = [user for user, _ in uses[layer.output] if isinstance(user, Op)]
+        if len(readers) == len(uses[layer.output]) == 2 and activation_curve(readers):
+            stored = [plan.stored.get(op.output) for op in (layer, *readers)]
+            if len(uses[readers[0].output]) == 1 and all(params and params.dtype == "int8" for params in stored):
+                gates.append(Gate(layer.output, *readers))
+    return gates
+
+
+def worthwhile_gates(gates: list[Gate], channels: Channels, seen: Mapping[Tensor, Profile]) -> list[Gate]:
+    """Those whose channels are unequal enough. Gates that a sum ties must share their factors, and so their price."""
+    tied: dict[int, list[Gate]] = {}
+    for gate in gates:
+        if channels.scalable[ids := channels.ids[gate.source]].all():
+            tied.setdefault(ids.min(), []).append(gate)
+    gains = {key: [_removable_noise(seen[gate.product.output]) for gate in group] for key, group in tied.items()}
+    return [gate for key, group in tied.items() if np.mean(gains[key]) > _WORTHWHILE for gate in group]
+
+
+def _removable_noise(result: Profile) -> float:
+    """Importance is normalized, so this is a share of the signal."""
+    reach = np.maximum(result.highs, -result.lows)
+    return float(result.importance @ (reach.max() ** 2 - reach**2)) / (12 * _STEPS**2)
+
+
+def without_shut_values(cache: Mapping[Tensor, CachedActivation], gates: list[Gate]) -> dict[Tensor, CachedActivation]:
+    """Where the sigmoid is 0, a value does not matter, and needs no room in the range."""
+    clipped = dict(cache)
+    for gate in gates:
+        cached = cache[gate.source]
+        recorded, lows, highs = (np.maximum(v, UNSATURATED.low) for v in (cached.recorded, cached.lows, cached.highs))
+        clipped[gate.source] = CachedActivation(recorded, lows, highs, cached.fit_rows)
+    return clipped
+
+
+def with_exact_inverses(factors: np.ndarray) -> np.ndarray:
+    """The nearest factors, none of them larger, whose inverses an 8-bit constant holds exactly."""
+    step = 1 / factors.min() / _STEPS
+    return 1 / (np.ceil(1 / factors / step - 1e-6) * step)
+
+
+def restore_gate(graph: Graph, gate: Gate, factors: np.ndarray) -> Op:
+    """Insert the multiply that undoes the factors before the sigmoid, and return it."""
+    builder = Builder(gate.sigmoid)
+    gate.sigmoid.inputs = [builder.add("MUL", gate.source, builder.constant(1 / factors))]
+    graph.replace(gate.sigmoid, [*builder.ops, gate.sigmoid])
+    return builder.ops[0]
