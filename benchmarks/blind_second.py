@@ -102,7 +102,7 @@ def weather_station(random):
     x, signals = features_and_signals(random, 12, 4)
     usual, spreads = np.float32([12, 1013, 70, 4]), np.float32([8, 9, 15, 2])
     y = usual + spreads * (signals + 0.25 * random.normal(size=signals.shape))
-    return Problem(mlp(12, lambda h: usual + spreads * layers.Dense(4)(h)), "log_cosh", x, y, _worst_column)
+    return Problem(mlp(12, lambda h: layers.Dense(4)(h) * spreads + usual), "log_cosh", x, y, _worst_column)
 
 
 def retrieval(random):

@@ -33,7 +33,7 @@ from tfq_post.report.request import Request
 from tfq_post.result import Result
 
 _OPTIONS = (
-    "min_sqnr", "max_drop", "metric", "evaluate", "task", "strict", "validation_samples", "state",
+    "min_sqnr", "max_drop", "metric", "evaluate", "task", "decode", "strict", "validation_samples", "state",
     "custom_objects", "safe_mode", "verbose", "rnn_state",
 )  # fmt: skip
 
@@ -89,7 +89,7 @@ def _compared(
     metric_choice = MetricChoice(options.metric, options.budget, original.compiled, original.restructure)
     evaluator = Evaluator(reference, interfaces, metric_choice).with_user_function(options.evaluate)
     evaluator.check_metric_names()
-    evaluator = evaluator.with_tasks(splits, stated_tasks(original.model, options.task))
+    evaluator = evaluator.with_tasks(splits, stated_tasks(original.model, options.task), options.decode)
     if options.max_drop is not None and not options.evaluate:
         check_labels(splits, options.has_metric_function)
 

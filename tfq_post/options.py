@@ -13,7 +13,7 @@ import numpy as np
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, brief, listed, suggest
 from tfq_post.evaluate.budget import Budget
-from tfq_post.evaluate.scores import METRICS
+from tfq_post.evaluate.scores import DETECTION_METRICS, METRICS
 from tfq_post.ops.targets import target_for
 from tfq_post.recipe.conflicts import check_consistent, contradiction
 from tfq_post.recipe.entries import DataType, TaskKind
@@ -75,6 +75,7 @@ class Options:
     max_arena: int | None = None
     metric: str | Callable | Mapping[str, str | Callable] | None = None
     evaluate: Callable | None = None
+    decode: Callable | None = None
     strict: bool = False
     sensitivity: bool | None = None
     target: str = "litert"
@@ -272,8 +273,9 @@ def _normalization(name: str, value: Any) -> tuple[tuple[float, ...], ...]:
 
 
 def _metric(name: str, value: Any) -> Any:
-    if not callable(value) and not (isinstance(value, str) and value in METRICS):
-        raise _refuse(name, value, f"{', '.join(map(repr, METRICS))} or a function of (y_true, y_pred)")
+    known = (*METRICS, *DETECTION_METRICS)
+    if not callable(value) and not (isinstance(value, str) and value in known):
+        raise _refuse(name, value, f"{', '.join(map(repr, known))} or a function of (y_true, y_pred)")
     return value
 
 
@@ -299,10 +301,13 @@ def _recipe(name: str, value: Any) -> Recipe:
     return recipe
 
 
-def _function(name: str, value: Any) -> Callable:
-    if not callable(value):
-        raise _refuse(name, value, "a function that takes `predict` and returns a number, or a dict of numbers")
-    return value
+def _function(purpose: str) -> Callable[[str, Any], Callable]:
+    def check(name: str, value: Any) -> Callable:
+        if not callable(value):
+            raise _refuse(name, value, f"a function that {purpose}")
+        return value
+
+    return check
 
 
 def _anything(name: str, value: Any) -> Any:
@@ -315,7 +320,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("validation_data", "statistics"), _anything),
     **dict.fromkeys(("repair", "safe_mode", "strict"), _flag),
     "recipe": _recipe,
-    "evaluate": _function,
+    "evaluate": _function("takes `predict` and returns a number, or a dict of numbers"),
+    "decode": _function("takes one picture's outputs and returns (boxes, scores, classes)"),
     "verbose": lambda name, value: bool(value),
     "block_size": _whole(2),
     "unroll": _whole(0),

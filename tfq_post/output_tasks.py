@@ -8,6 +8,7 @@ from tfq_post.evaluate.tasks.recognition import TASK_BY_KIND, stated_tasks
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Model
 from tfq_post.graph.names import output_labels
+from tfq_post.ops.targets import target_for
 from tfq_post.options import Options
 from tfq_post.recipe.conflicts import contradiction
 from tfq_post.recipe.entries import Output, TaskKind
@@ -21,12 +22,16 @@ def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> 
     if model.unrunnable:
         return recipe  # the tasks are those of the tensors before the op that cannot be run
     outputs = dict(recipe.outputs)
+    # Boxes and scores must not share an 8-bit scale. A user who chose the ports' types has the last word.
+    may_be_float = recipe.scheme == "int8" and recipe.io is None and not target_for(recipe).integer_only
     for labels, entry_tasks in zip(output_labels(model), tasks):
         for label, task in zip(labels, entry_tasks):
             # `min_sqnr` asks for the logits' own values, and the user's function may use them.
             keeps_values = task.is_logits and (options.min_sqnr is not None or options.evaluate is not None)
+            output = outputs.get(label, Output())
             outputs[label] = replace(
-                outputs.get(label, Output()),
+                output,
+                type=output.type or ("float" if task.reads_pieces and may_be_float else None),
                 task=cast(TaskKind, task.kind) if task.evidence else None,
                 evidence=task.evidence,
                 is_logits=task.is_logits,

@@ -157,11 +157,11 @@ def _spare_count(split: Split, sampling: Sampling, has_validation_data: bool) ->
     return min(_fitting_in_memory(graph, sampling.validation_samples), affordable_runs(graph))
 
 
-def check_labels(splits: Sequence[Split], has_metric_function: bool) -> None:
+def check_labels(splits: Sequence[Split], has_metric_for_any: bool) -> None:
     held_out = [sample for split in splits for sample in split.held_out]
     if all(label is None for sample in held_out for label in sample.labels):
         if any(sample.whole_label is not None for sample in held_out):
-            if has_metric_function:
+            if has_metric_for_any:
                 return
             raise QuantizationError(
                 "max_drop needs a metric, and these labels are not an array of numbers for an output. Pass `metric` a "

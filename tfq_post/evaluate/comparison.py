@@ -153,7 +153,7 @@ def _plain_score(name: str, figure: float, pairs: list[Pair], is_real: bool) -> 
 
 def _with_pieces(judgement: Judgement, task: Task, observed: Observed) -> Judgement:
     """Whatever a joined output is for, none of its parts may be lost to another's range."""
-    if task.pieces is None or not judgement.views:
+    if task.pieces is None or task.reads_pieces or not judgement.views:
         return judgement
     limit = min(USUAL_LIMIT, judgement.views[0].limit or USUAL_LIMIT)
     return replace(judgement, views=[*judgement.views, *worst_piece(observed.typical, task.pieces, limit)])
@@ -174,6 +174,7 @@ def _judged(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, floa
         view=view.name,
         allowance=allowance,
         cosine=judgement.cosine,
+        map_to_float=judgement.map_to_float,
         error_growth=judgement.error_growth,
         problem=next(filter(None, problems), ""),
     )

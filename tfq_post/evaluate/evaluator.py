@@ -14,7 +14,7 @@ from tfq_post.evaluate.comparison import Comparison, compare_outputs
 from tfq_post.evaluate.loss import problem_without_labels
 from tfq_post.evaluate.metric_choice import Measure, MetricChoice
 from tfq_post.evaluate.observed import Observed
-from tfq_post.evaluate.predictor import Predictor
+from tfq_post.evaluate.predictor import Predictor, restructured
 from tfq_post.evaluate.runner import Outputs, Runner
 from tfq_post.evaluate.tasks.recognition import recognize_tasks
 from tfq_post.evaluate.tasks.task import Task
@@ -66,12 +66,14 @@ class Evaluator:
             return self
         return replace(self, user_function=UserFunction(function, self.predictor(self.reference)))
 
-    def with_tasks(self, splits: Sequence[Split], stated: Mapping[str, str]) -> Evaluator:
-        """`stated` are the user's tasks, by output."""
+    def with_tasks(self, splits: Sequence[Split], stated: Mapping[str, str], decode: Callable | None) -> Evaluator:
+        """`stated` are the user's tasks, by output, and `decode` is the option."""
+        restructure = self.metric_choice.restructure
+        on_lists = (lambda outputs: decode(restructured(outputs, restructure))) if decode else None
         tasks, losses = [], self.metric_choice.losses
         for number, (entry, split) in enumerate(zip(self.reference.model.entries, splits)):
             expected = self.expected(number, samples := split.for_tasks)
-            tasks.append(recognize_tasks(entry, split.interface, samples, expected, losses, stated))
+            tasks.append(recognize_tasks(entry, split.interface, samples, expected, losses, stated, on_lists))
         return replace(self, tasks=tasks)
 
     def check_metric_names(self) -> None:

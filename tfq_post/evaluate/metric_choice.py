@@ -17,7 +17,7 @@ from tfq_post.evaluate.metrics import Metric, name_of
 from tfq_post.evaluate.observed import labelled
 from tfq_post.evaluate.predictor import Restructure
 from tfq_post.evaluate.runner import Outputs
-from tfq_post.evaluate.scores import LOSS, METRICS
+from tfq_post.evaluate.scores import DETECTION_METRICS, LOSS, METRICS
 from tfq_post.evaluate.structured import Structured, on_lists, structured_labels, structured_predictions
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.compiled import Compiled, CompiledLoss
@@ -64,7 +64,7 @@ class MetricChoice:
         asked = [name_of(metric) if not key or key in outputs else key for key, metric in self.by_key.items()]
         compiled = [metric.name for metric in self.compiled.metrics] if self.compiled else []
         losses = [LOSS] if self.losses else []
-        self.budget.check_metric_names(outputs, [*evaluated, *asked, *compiled, *losses, *METRICS])
+        self.budget.check_metric_names(outputs, [*evaluated, *asked, *compiled, *losses, *METRICS, *DETECTION_METRICS])
 
 
 class _Measures:
@@ -85,6 +85,8 @@ class _Measures:
     def all(self) -> list[Measure]:
         for key, metric in self.choice.by_key.items():
             self._add_asked(key, metric)
+        for task in dict.fromkeys(self.tasks):
+            self._add_of_task(task)
         for name, output, function, higher_is_better in self.choice.compiled.metrics if self.choice.compiled else ():
             # One that fails on these labels was compiled for others.
             with suppress(QuantizationError, KeyError):
@@ -106,7 +108,10 @@ class _Measures:
     def _add_asked(self, key: str, metric: str | Callable) -> None:
         is_output = key in self.names
         output, name = (self.names.index(key), "") if is_output else (min(self.pairs, default=None), key)
-        if output is not None and output in self.pairs:
+        if metric in DETECTION_METRICS:
+            if not any(self._add_of_task(task, only=metric) for task in dict.fromkeys(self.tasks)) and self.pairs:
+                raise QuantizationError(f"metric: {metric!r} needs a detector, and boxes as its labels.")
+        elif output is not None and output in self.pairs:
             self._add(output, Metric.of(metric, self.tasks[output], name))
         elif callable(metric) and (found := structured_labels(self.samples, self.names, output)):
             self._add_structured(
@@ -120,6 +125,19 @@ class _Measures:
         output = "" if found.output is None else self.names[found.output]
         baseline = MetricBaseline(Metric(name, function), output, found.labels, predictions(self.expected))
         self.found[found.output, name] = Measure(baseline, predictions)
+
+    def _add_of_task(self, task: Task, only: object = None) -> bool:
+        """The metrics that a task has for labels of its own structure. Returns whether it has any."""
+        found = structured_labels(self.samples, self.names, None)
+        if found is None or not (metrics := task.metrics_on(list(found.labels))):
+            return False
+        predictions, output = partial(structured_predictions, found.positions, read=task.read), task.outputs[0]
+        for name, function in metrics.items():
+            if only in (None, name) and (output, name) not in self.found:
+                metric = Metric(name, function, higher_is_better=True)
+                baseline = MetricBaseline(metric, self.names[output], found.labels, predictions(self.expected))
+                self.found[output, name] = Measure(baseline, predictions)
+        return True
 
     def _losses(self) -> Iterator[tuple[int, LossBaseline]]:
         for output, loss in self.choice.losses.items():

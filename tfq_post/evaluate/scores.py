@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # those that users can ask for by name
+DETECTION_METRICS = ("map", "map50")  # which a detector gets by itself, where boxes are its labels
 LOSS = "loss"  # the name of the compiled loss among the metrics
 
 
@@ -32,6 +33,7 @@ class OutputScore:
     problem: str = ""  # why it is poor, if it is
     evidence: str = added_later("")  # for the task: "stated", "loss", "graph", "labels" or "none"
     view: str = added_later("")  # what `task_sqnr` is of, such as "relative to each value"
+    map_to_float: float | None = added_later(None)  # a detector's mAP, with the float model's detections as labels
     allowance: float = added_later(0.0)  # dB by which that view's limit lies below the usual one
 
 

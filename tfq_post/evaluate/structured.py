@@ -33,9 +33,9 @@ def _label_of(sample: Sample, names: Sequence[str], output: int | None) -> Any:
     return label.get(names[output]) if is_by_output and output is not None else label
 
 
-def structured_predictions(positions: Sequence[int], outputs: Outputs) -> np.ndarray:
-    """All outputs of each of these samples, as an array of objects, which can be resampled as the labels are."""
-    return _objects([outputs[position] for position in positions])
+def structured_predictions(positions: Sequence[int], outputs: Outputs, read: Callable = list) -> np.ndarray:
+    """What is read from each of these samples' outputs, as an array of objects, to be resampled as labels are."""
+    return _objects([read(outputs[position]) for position in positions])
 
 
 def on_lists(metric: Callable, output: int | None, restructure: Restructure | None) -> Callable:

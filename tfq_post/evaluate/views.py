@@ -46,6 +46,14 @@ def _view(name: str, signal: np.ndarray, noise: np.ndarray, limit: float | None)
     return View(name, sqnr(signal.sum(), noise.sum()), interval, uncertainty if uncertainty >= 0 else 1.0, limit)
 
 
+def of_mean_errors(errors: Sequence[np.ndarray]) -> View:
+    """From each sample's errors, as shares of the signal. Their mean is squared, so that one outlier cannot rule."""
+    counts, sums = np.array([[len(each), each.sum()] for each in errors]).T
+    view = _view("", counts, sums, None)
+    interval = [2 * end for end in view.interval]
+    return replace(view, sqnr=2 * view.sqnr, interval=interval, uncertainty=2 * view.uncertainty)
+
+
 class _Columns:
     """Signal and noise as [samples, columns]. The signal is taken about each column's mean: an offset is none."""
 

@@ -14,11 +14,12 @@ class Pieces(NamedTuple):
     layer: str  # that joins them
     names: list[str]  # of the layers that make them
     numbers: np.ndarray  # for each value of the flattened output, its piece's place in `names`
+    tensors: list[Tensor]  # the pieces
 
 
 def pieces_of(output: Tensor, producers: Mapping[Tensor, Op]) -> Pieces | None:
     """None unless the output is a concatenation, as it is or reshaped or transposed."""
-    names, joiners = list[str](), list[str]()
+    tensors, joiners = list[Tensor](), list[str]()
 
     def numbered(tensor: Tensor) -> np.ndarray:
         op = producers.get(tensor)
@@ -31,14 +32,15 @@ def pieces_of(output: Tensor, producers: Mapping[Tensor, Op]) -> Pieces | None:
             return numbered(op.input(0)).reshape(tensor.shape)
         if op and how is Commutes.PERMUTES and op.input(1).is_constant:
             return numbered(op.input(0)).transpose(op.input(1).values)
-        names.append(_origin(tensor, producers))
-        return np.full(tensor.shape, len(names) - 1, np.int16)
+        tensors.append(tensor)
+        return np.full(tensor.shape, len(tensors) - 1, np.int16)
 
     try:
         numbers = numbered(output)
     except ValueError:  # stored shapes can be stale
         return None
-    return Pieces(joiners[0], names, numbers.ravel()) if len(names) > 1 and output.is_float else None
+    names = [_origin(tensor, producers) for tensor in tensors]
+    return Pieces(joiners[0], names, numbers.ravel(), tensors) if len(names) > 1 and output.is_float else None
 
 
 def _origin(tensor: Tensor, producers: Mapping[Tensor, Op]) -> str:

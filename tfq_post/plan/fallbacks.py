@@ -1,5 +1,7 @@
 """Ops that have an integer kernel, yet would be ruined by it in this graph or on this data."""
 
+from collections.abc import Iterable
+
 from tfq_post.affine import params_for_range
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.ops.spec import Role
@@ -73,6 +75,18 @@ def clashing_outputs(model: Model, ranges: Ranges) -> dict[Op, str]:
             if (spans and max(spans) > CLASH_RATIO * min(spans)) or not exact.isdisjoint(op.operands):
                 kept[op] = "it joins outputs whose ranges are too far apart for one scale"
                 exact.update(op.outputs)
+    return kept
+
+
+def detection_heads(model: Model, outputs: Iterable[Tensor]) -> dict[Op, str]:
+    """The ops between a detector's last convs and its float outputs, which decode and join its boxes and scores."""
+    uses, kept, pending = model.uses(), dict[Op, str](), set(outputs)
+    for op in reversed(list(model.ops())):
+        readers = [user for tensor in op.outputs for user, _ in uses[tensor] if isinstance(user, Op)]
+        is_last = not pending.isdisjoint(op.outputs) and all(reader in kept for reader in readers)
+        if is_last and not spec_of(op).multiplies_matrices and not has_role(op, Role.CUSTOM, Role.FAKE_QUANT):
+            kept[op] = "it decodes or joins boxes and scores, which 8 bits would blur"
+            pending.update(op.operands)
     return kept
 
 

@@ -1,18 +1,19 @@
 """Which type each op runs in, with the reason for every exception."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, suggest
-from tfq_post.graph.model import Model, Op
+from tfq_post.graph.model import Model, Op, Tensor
+from tfq_post.graph.names import port_labels
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import float_inputs, has_role, is_int8_when_mixed, moves_values, spec_of, touches_float
 from tfq_post.ops.targets import Target, default_port_type
 from tfq_post.plan.assignment import asked_precisions
-from tfq_post.plan.fallbacks import clashing_outputs, fallback_reason, index_carriers, input_scalers
+from tfq_post.plan.fallbacks import clashing_outputs, detection_heads, fallback_reason, index_carriers, input_scalers
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.ranges import Ranges, learned_grid
 from tfq_post.plan.recording import departed_layers
@@ -143,7 +144,16 @@ def _kept_float(model: Model, ranges: Ranges, recipe: Recipe, target: Target) ->
     kept = {**unmeasured, **index_carriers(model)}
     if default_port_type(recipe) == "float" and not target.integer_only:
         kept |= clashing_outputs(model, ranges) | input_scalers(model, ranges)
+    if not target.integer_only:
+        kept |= detection_heads(model, _float_detections(model, recipe))
     return kept
+
+
+def _float_detections(model: Model, recipe: Recipe) -> Iterator[Tensor]:
+    for port, label in port_labels(model).items():
+        output = recipe.outputs.get(label) if port.role == "output" else None
+        if output and output.task == "detection" and (output.type or default_port_type(recipe)) == "float":
+            yield port.tensor
 
 
 def _casts_small_integers(op: Op, ranges: Ranges, target: Target) -> bool:

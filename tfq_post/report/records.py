@@ -205,6 +205,8 @@ def task_figures(output: OutputScore) -> str:
         figures.append(f"top-class agreement {output.agreement:.1%}")
     if output.positives:
         figures.append(f"{output.misses} of {output.positives:,} positives missed, {output.false_alarms} false alarms")
+    if output.map_to_float is not None:
+        figures.append(f"mAP {output.map_to_float:.3f} against float's detections")
     if output.cosine is not None:
         figures.append(f"cosine {output.cosine:.4f}")
     if output.task_sqnr is not None:

@@ -1,6 +1,6 @@
 """Finding each output's task from evidence, the strongest first: the user's word, the loss, the graph, the labels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from tfq_post.evaluate.observed import labelled
 from tfq_post.evaluate.runner import Outputs
 from tfq_post.evaluate.tasks.binary import Binary
 from tfq_post.evaluate.tasks.classification import Classification
+from tfq_post.evaluate.tasks.detection import Detection
 from tfq_post.evaluate.tasks.embedding import Embedding
 from tfq_post.evaluate.tasks.regression import Regression
 from tfq_post.evaluate.tasks.state import State
@@ -24,7 +25,7 @@ from tfq_post.ops.table import spec_of
 
 # On the same evidence, an earlier one comes first.
 TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
-TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds}
+TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds} | {"detection": Detection}
 _LOOKED_AT = 1 << 20  # values
 
 
@@ -43,6 +44,7 @@ def recognize_tasks(
     expected: Outputs,
     losses: Mapping[int, CompiledLoss],
     stated: Mapping[str, str],
+    decode: Callable | None = None,
 ) -> list[Task]:
     """By output. A task that spans several outputs stands at the position of each."""
     patterns, tasks = Patterns(Model([entry.graph])), dict[int, Task]()
@@ -59,6 +61,8 @@ def recognize_tasks(
                 is_real=values[0].dtype.kind == "f",
                 labelled=labelled(samples, expected, position),
                 loss=losses.get(position),
+                expected=expected,
+                decode=decode,
             )
             task = replace(_task(clues, stated.get(name)), pieces=pieces_of(tensor, patterns.producers))
             tasks |= dict.fromkeys(task.outputs, task)
@@ -66,6 +70,8 @@ def recognize_tasks(
 
 
 def _task(clues: Clues, stated: str | None) -> Task:
+    if clues.decode:
+        return Detection.stated("detection", clues)
     # Whole numbers are judged by whether they change, whatever they stand for.
     if not clues.is_real and stated != "state":
         return Classification.of("classification", clues, "graph")
@@ -77,6 +83,8 @@ def _task(clues: Clues, stated: str | None) -> Task:
 
 
 def _by_evidence(clues: Clues) -> Iterator[Task | None]:
+    # A loss on one of a detector's outputs says less than the boxes that they make together.
+    yield Detection.from_graph(clues)
     yield from (task.from_loss(clues) for task in TASKS)
     yield from (task.from_graph(clues) for task in TASKS)
     yield from (task.from_labels(clues) for task in TASKS)

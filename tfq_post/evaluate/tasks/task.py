@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tfq_post.affine import Range
 from tfq_post.evaluate.decisions import Decisions
 from tfq_post.evaluate.observed import Observed, Pair
+from tfq_post.evaluate.runner import Outputs
 from tfq_post.evaluate.scores import OutputScore
 from tfq_post.evaluate.views import View
 from tfq_post.frontend.compiled import CompiledLoss
@@ -38,6 +39,8 @@ class Clues:
     is_real: bool
     labelled: Pair | None  # labels, and the float model's predictions
     loss: CompiledLoss | None
+    expected: Outputs  # all of the float model's outputs
+    decode: Callable | None  # the user's, from one sample's list of outputs to detections
 
     @property
     def keras_loss(self) -> str:
@@ -92,6 +95,7 @@ class Judgement:
     decisions: Decisions | None = None
     cosine: float | None = None
     error_growth: float | None = None
+    map_to_float: float | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class Task(ABC):
 
     kinds: ClassVar[tuple[str, ...]]  # the names that this class answers to in `task=`
     is_thresholded: ClassVar[bool] = False  # whether each value is compared with a threshold
+    reads_pieces: ClassVar[bool] = False  # whether it knows what each part of a joined output is for
 
     kind: str
     outputs: tuple[int, ...]  # positions
@@ -134,6 +139,14 @@ class Task(ABC):
     def usual_metric(self, labels: np.ndarray, predictions: np.ndarray, loss: CompiledLoss | None) -> str | None:
         """The metric to report where none was asked for or compiled."""
         return None
+
+    def metrics_on(self, labels: Sequence[Any]) -> Mapping[str, Callable]:
+        """Its metrics for labels of any structure, one for each sample. Each takes those, and what `read` gives."""
+        return {}
+
+    def read(self, outputs: Sequence[np.ndarray]) -> Any:
+        """What a program takes from all the outputs of one sample."""
+        return outputs
 
     def for_loss(self, values: np.ndarray) -> np.ndarray:
         """The values on which to decide whether the loss has really risen."""

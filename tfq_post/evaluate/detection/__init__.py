@@ -1,0 +1,1 @@
+"""Reading a detector's outputs as boxes, and scoring those."""

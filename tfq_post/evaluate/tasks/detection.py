@@ -1,0 +1,102 @@
+"""Detectors: a program reads boxes, each with a class and a score."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.detection.average_precision import AT_50, FROM_50_TO_95, mean_average_precision
+from tfq_post.evaluate.detection.boxes import Detections, PictureSize, labelled_objects, overlaps
+from tfq_post.evaluate.detection.decoders import Decoder, UsersDecoder
+from tfq_post.evaluate.detection.layouts import find_decoder, picture_size
+from tfq_post.evaluate.observed import Observed
+from tfq_post.evaluate.scores import OutputScore
+from tfq_post.evaluate.tasks.task import LEAST_FOR_VALUES, Clues, Judgement, Task
+from tfq_post.evaluate.views import View, about_column_means, of_mean_errors
+
+_CONFIDENT = 0.3  # the score above which a program usually acts
+_LEAST_MAP = 0.8  # against the float model's confident detections
+_HARMLESS = 22.0  # dB. With boxes and scores this close, a low mAP is the chance of a few pictures.
+_NO_SIZE = PictureSize(1, 1)
+
+
+@dataclass(frozen=True)
+class Detection(Task):
+    kinds = ("detection",)
+    reads_pieces = True
+
+    decoder: Decoder | None = field(default=None, compare=False)
+    size: PictureSize = _NO_SIZE
+
+    def __post_init__(self) -> None:
+        if self.decoder is None:
+            raise QuantizationError(
+                "The task is 'detection', but the outputs have no layout of boxes and scores that can be read. Give "
+                "`decode`, a function from one picture's outputs to (boxes, scores, classes)."
+            )
+
+    @classmethod
+    def stated(cls, kind: str, clues: Clues) -> Task:
+        size = picture_size(clues.graph) or _NO_SIZE
+        decoder: Decoder | None
+        if clues.decode:
+            decoder = UsersDecoder(tuple(range(len(clues.graph.outputs))), clues.decode, size)
+        else:
+            decoder = find_decoder(clues.graph, clues.position, clues.expected, is_stated=True)
+        return cls(kind, decoder.outputs if decoder else (), "stated", decoder=decoder, size=size)
+
+    @classmethod
+    def from_graph(cls, clues: Clues) -> Task | None:
+        decoder, size = find_decoder(clues.graph, clues.position, clues.expected), picture_size(clues.graph)
+        return cls("detection", decoder.outputs, "graph", decoder=decoder, size=size) if decoder and size else None
+
+    @property
+    def decides(self) -> bool:
+        return True
+
+    def read(self, outputs: Sequence[np.ndarray]) -> Detections:
+        assert self.decoder
+        return self.decoder(outputs)
+
+    def metrics_on(self, labels: Sequence[Any]) -> Mapping[str, Callable]:
+        if any(labelled_objects(label, self.size) is None for label in labels):
+            return {}
+        return {"map": partial(self._map, FROM_50_TO_95), "map50": partial(self._map, AT_50)}
+
+    def _map(self, thresholds: np.ndarray, labels: Sequence[Any], detections: Sequence[Detections]) -> float:
+        objects = [found for label in labels if (found := labelled_objects(label, self.size)) is not None]
+        return mean_average_precision(objects, detections, thresholds)
+
+    def judge(self, observed: Sequence[Observed], plain: Sequence[OutputScore]) -> Sequence[Judgement]:
+        """The first output carries the verdict on them all."""
+        first = observed[0]
+        typical = [i for i, sample in enumerate(first.samples) if not sample.is_rare]
+        before, after = ([self.read(outputs[i]) for i in typical] for outputs in (first.expected, first.actual))
+        highest = max(found.scores.max(initial=0) for found in before)
+        if not highest:
+            # With no object to go by, only the values can be judged.
+            return [Judgement([about_column_means(each.typical, LEAST_FOR_VALUES)]) for each in observed]
+        confident = min(_CONFIDENT, highest / 2)
+        kept = mean_average_precision([found.take(found.scores > confident) for found in before], after)
+        view = _agreement(before, after, confident)
+        is_poor = kept < _LEAST_MAP and view.sqnr < _HARMLESS
+        problem = f"has a mAP of {kept:.2f} against the float model's own detections" if is_poor else ""
+        return [Judgement([replace(view, name="in its boxes and scores")], problem, map_to_float=kept)] + [
+            Judgement() for _ in observed[1:]
+        ]
+
+
+def _agreement(before: Sequence[Detections], after: Sequence[Detections], confident: float) -> View:
+    """Each confident detection, of either model, is set against its best match among all of the other's."""
+    errors = [np.append(_errors(a, b, confident), _errors(b, a, confident)) for a, b in zip(before, after)]
+    return of_mean_errors([each for each in errors if each.size])
+
+
+def _errors(found: Detections, others: Detections, confident: float) -> np.ndarray:
+    """From 0 for a perfect match to 1 for none."""
+    found = found.take(found.scores > confident)
+    misplaced = 1 - overlaps(found.boxes, others.boxes) * (found.classes[:, None] == others.classes)
+    return np.hypot(misplaced, found.scores[:, None] - others.scores).min(1, initial=1)
