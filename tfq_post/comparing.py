@@ -91,7 +91,7 @@ def _compared(
     evaluator.check_metric_names()
     evaluator = evaluator.with_tasks(splits, stated_tasks(original.model, options.task), options.decode)
     if options.max_drop is not None and not options.evaluate:
-        check_labels(splits, options.has_metric_function)
+        check_labels(splits, options.has_metric_function or evaluator.has_detections)
 
     @cache
     def counterpart(number: int) -> Counterpart:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfq_post.errors import QuantizationError
-from tfq_post.evaluate.scores import METRICS
+from tfq_post.evaluate.scores import DETECTION_METRICS, METRICS
 from tfq_post.options import CHOICES, PRECISIONS, TASKS, Options
 
 if TYPE_CHECKING:
@@ -160,13 +160,15 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
 def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation").add_argument
     add("--min-sqnr", type=float, metavar="DB", help="an accuracy budget; exit status 1 if it is missed")
+    metrics = (*METRICS, *DETECTION_METRICS)
     for flag, convert, form, text in (
         ("--max-drop", float, "DROP", "the same, in the metric's units: 0.01 is one point"),
-        ("--metric", _one_of(METRICS), "METRIC", f"{', '.join(METRICS)}; default: the model's, or the task's"),
+        ("--metric", _one_of(metrics), "METRIC", f"{', '.join(metrics)}; default: the model's, or the task's"),
         ("--task", _one_of(TASKS), "TASK", f"{', '.join(TASKS)}; default: worked out"),
     ):
         add(flag, type=_maybe_named(convert), action="append", metavar=f"[NAME=]{form}", help=f"{text}; repeatable")
     add("--evaluate", type=_function, metavar="MODULE:FUNCTION", help="your own measure; it is given `predict`")
+    add("--decode", type=_function, metavar="MODULE:FUNCTION", help="from a detector's outputs to its boxes")
     add("--strict", action="store_true", help="exit status 1 if there is any warning")
     add("--validation-samples", type=int, metavar="N", help="the most to validate on; default: 1000")
     add("--state", type=_named(str), nargs="+", action="extend", metavar="INPUT=OUTPUT", help="feed state back")
@@ -183,7 +185,7 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=numbers, default=(1.0,), metavar="S[,S...]", help="255 turns pixels into 0 to 1")
     add("--resize", type=size, metavar="HxW", help="for images; default: the model's input size")
     add("--crop", action="store_true", help="centre-crop images instead of stretching them")
-    add("--labels", type=Path, metavar="Y.npy", help="labels for --data")
+    add("--labels", type=Path, metavar="Y.npy", help="labels for --data; for photos, also COCO's .json")
     add("--validation-labels", type=Path, metavar="Y.npy", help="labels for --validation-data")
     add("--label-column", metavar="NAME", help="for CSV: a name, or a number counted from 1")
     add("--keys", type=lambda text: tuple(text.split(",")), default=(), metavar="X[,Y]", help="for .npz")

@@ -89,6 +89,10 @@ class Evaluator:
         return Predictor(written.model, self.interfaces, run, self.metric_choice.restructure)
 
     @property
+    def has_detections(self) -> bool:
+        return any(task.kind == "detection" for tasks in self.tasks for task in tasks)
+
+    @property
     def is_large(self) -> bool:
         """Such a model has no memory to spare for doing two things at once."""
         return self.reference.model.constant_bytes() > LARGE_MODEL

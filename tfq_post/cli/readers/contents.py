@@ -20,9 +20,13 @@ class FileOptions:
     resize: tuple[int, int] | None = None  # images: (height, width)
     crop: bool = False  # images: centre-crop instead of stretching
     label_column: str | None = None  # CSV: name or 1-based number
-    labels: Path | None = None  # a separate .npy
+    labels: Path | None = None  # a separate .npy, or COCO's .json
     keys: tuple[str, ...] = ()  # npz: the inputs in order, then optionally the labels
     decimal: str | None = None  # CSV: "." or ","
+
+    @property
+    def coco(self) -> Path | None:
+        return self.labels if self.labels and self.labels.suffix.lower() == ".json" else None
 
 
 @dataclass

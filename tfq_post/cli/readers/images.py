@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from tfq_post.cli.readers.boxes import read_coco, read_yolo, yolo_label_files
 from tfq_post.cli.readers.contents import Contents, FileOptions, listed, numbered_classes
 from tfq_post.data.inputs import InputSpec
 from tfq_post.errors import QuantizationError, brief
@@ -67,11 +68,13 @@ def read_images(folder: Path, spec: InputSpec | None, options: FileOptions, alon
             f"{folder} has no images ({listed(_SUFFIXES)}); it holds {listed(strays, 5) or 'nothing'}. "
             "Give a folder of images, or the path of a .npy, .npz or .csv file."
         )
-    contents = Contents([])
+    contents = Contents([], _boxes([folder / name for name in names], options))
+    if contents.labels is not None:
+        strays = [name for name in strays if not name.endswith((".txt", ".json"))]
     if strays:
         contents.notes.append(f"{folder}: skipped what is hidden or not an image: {listed(strays, 5)}.")
     classes = [name.split(os.sep)[0] for name in names if os.sep in name]
-    if classes and not options.labels:
+    if classes and not options.labels and contents.labels is None:
         if len(classes) < len(names):
             contents.notes.append(f"{folder}: no labels, because some images are outside the subfolders.")
         elif len(set(classes)) > 1:
@@ -84,6 +87,16 @@ def read_images(folder: Path, spec: InputSpec | None, options: FileOptions, alon
             names, contents.labels = [names[place] for place in order], numbers[order]
     contents.inputs.append(Images([os.path.join(folder, n) for n in names], *_layout(spec, options), options.crop))
     return contents
+
+
+def _boxes(photos: list[Path], options: FileOptions) -> np.ndarray | None:
+    """The photos' labels, if they are boxes."""
+    files = None if options.labels else yolo_label_files(photos)
+    if (files or options.coco) and options.crop:
+        raise QuantizationError("--crop would move the photos away from their boxes. Leave it out.")
+    if options.coco:
+        return read_coco(options.coco, photos)
+    return read_yolo(files) if files else None
 
 
 def _shown(name: str) -> bool:

@@ -49,7 +49,8 @@ def load_data(
     shares = [inputs] if len(paths) == 1 else [specs[place : place + 1] for place in range(len(paths))]
     try:
         parts = [_read(path, share, options, role, len(paths) == 1) for path, share in zip(paths, shares)]
-        labels = _read_labels(options.labels) if options.labels else None
+        are_boxes = options.coco and any(path.is_dir() for path in paths)  # which the folder's reader has taken
+        labels = _read_labels(options.labels) if options.labels and not are_boxes else None
     except OSError as error:
         raise QuantizationError(
             f"Cannot read {error.filename or listed(paths)}: {error.strerror}. Check the path and access."
@@ -89,7 +90,7 @@ def _assembled(
         for place, mean, scale in zip(floats, means, scales):
             arrays[place] = ((arrays[place] - mean) / scale).astype(np.float32)
         x = arrays[0] if len(arrays) == 1 else {spec.name: a for spec, a in zip(specs, arrays)} or arrays
-        return x if labels is None else (x, labels[span])
+        return x if labels is None else (x, list(labels[span]) if labels.dtype.hasobject else labels[span])
 
     if not has_images and sum(sources[place].size for place in floats) <= _SCALED_WHOLE:
         return batch(slice(None))
@@ -143,7 +144,9 @@ def _read(path: Path, specs: Sequence[InputSpec], options: FileOptions, role: st
 def _read_labels(path: Path) -> np.ndarray:
     _check_file(path)
     if path.suffix.lower() != ".npy":
-        raise QuantizationError(f"--labels takes a .npy file, not {path}. Write the labels with np.save.")
+        raise QuantizationError(
+            f"--labels takes a .npy file, not {path}. Write the labels with np.save; only photos take COCO's .json."
+        )
     return read_npy(path)
 
 

@@ -21,7 +21,7 @@ from tfq_post.tune.equalize.profiles import Profile
 UNSATURATED = Range(-6.5, 6.5)  # beyond this, an 8-bit sigmoid is at its end
 _STEPS = 255
 # Rounding noise over signal that equal channels would remove. A multiply that removes less does not repay its time.
-_WORTHWHILE = 1e-3
+_WORTHWHILE = 3e-4
 
 
 def int8_gates(graph: Graph, layers: Collection[Op], plan: Plan) -> list[Gate]:
