@@ -65,6 +65,8 @@ class Options:
     concat: str = "auto"
     custom_ops: Mapping[str, str] = field(default_factory=dict)
     state: Mapping[str, str] = field(default_factory=dict)
+    split_outputs: bool = False
+    cut_at: tuple[str, ...] = ()
     dynamic_batch: bool = False
     unroll: int | None = None
     rnn_state: str = "variables"
@@ -244,6 +246,13 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(each, str) for each in names):
+        raise _refuse(name, value, "a list of layer names")
+    return tuple(names)
+
+
 def _labels(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str | os.PathLike):
         try:
@@ -318,7 +327,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("tune", "dynamic_batch", "sensitivity", "integer_only", "per_tensor_dense"), _flag),
     **dict.fromkeys(("samples", "validation_samples", "max_bytes", "max_arena"), _whole(1)),
     **dict.fromkeys(("validation_data", "statistics"), _anything),
-    **dict.fromkeys(("repair", "safe_mode", "strict"), _flag),
+    **dict.fromkeys(("repair", "split_outputs", "safe_mode", "strict"), _flag),
     "recipe": _recipe,
     "evaluate": _function("takes `predict` and returns a number, or a dict of numbers"),
     "decode": _function("takes one picture's outputs and returns (boxes, scores, classes)"),
@@ -333,6 +342,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "custom_objects": _named(_anything),
     "max_drop": _one_or_named(_number(0)),
     "task": _one_or_named(lambda name, value: _choice(name, value, TASKS)),
+    "cut_at": _names,
     "labels": _labels,
     "normalization": _normalization,
     "min_sqnr": _number(-150),

@@ -19,8 +19,8 @@ Tasks = Sequence[Sequence[Task]]  # by entry, then by output
 
 def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> Recipe:
     """The recipe, with each output's task and where its logits may be clipped."""
-    if model.unrunnable:
-        return recipe  # the tasks are those of the tensors before the op that cannot be run
+    if model.unrunnable or model.tail:
+        return recipe  # the tasks are of other tensors than the file's outputs
     outputs = dict(recipe.outputs)
     # Boxes and scores must not share an 8-bit scale. A user who chose the ports' types has the last word.
     may_be_float = recipe.scheme == "int8" and recipe.io is None and not target_for(recipe).integer_only
@@ -42,7 +42,7 @@ def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> 
 
 def recorded_tasks(recipe: Recipe, model: Model, found: Tasks, options: Options) -> Tasks:
     """The recipe's tasks, and those `found` in this run for the outputs that it has none for."""
-    if model.unrunnable:
+    if model.unrunnable or model.tail:
         return found
     stated, tasks = stated_tasks(model, options.task), []
     for entry, labels, entry_tasks in zip(model.entries, output_labels(model), found):

@@ -15,6 +15,7 @@ from tfq_post.evaluate.validation import validate
 from tfq_post.evaluate.vectors import kept_for_vectors
 from tfq_post.folds import compare_by_folds
 from tfq_post.forms import FloatModel
+from tfq_post.graph.write import write_model
 from tfq_post.options import Options, parse_options
 from tfq_post.output_tasks import recorded_tasks, with_tasks
 from tfq_post.overrides import reproducing_overrides
@@ -80,7 +81,8 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
     # With no samples held out, nothing could show that tuning helps.
     can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
     calibration = _calibrated(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
-    evaluator = prepared.evaluator.with_tasks(prepared.splits, stated_tasks(model.graph, options.task), options.decode)
+    stated = stated_tasks(model.graph.tail or model.graph, options.task)
+    evaluator = prepared.evaluator.with_tasks(prepared.splits, stated, options.decode)
     if options.recipe is None:
         recipe = with_tasks(recipe, model.graph, evaluator.tasks, options)
         selection = _searched(Guard(model, calibration, evaluator, prepared.splits), recipe, source.size, options)
@@ -109,6 +111,7 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
         statistics=calibration.statistics,
         compiled=validation.runtimes[-1].compiled,
         recipe=final_recipe,
+        tail=write_model(model.graph.tail) if model.graph.tail else None,
         _interfaces=list(evaluator.interfaces),
         _restructure=source.restructure,
         _samples=kept_for_vectors(splits[0].validation, splits[0].interface),

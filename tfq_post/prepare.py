@@ -26,6 +26,7 @@ from tfq_post.overrides import with_overrides
 from tfq_post.recipe.conflicts import asks_for_4_bits, check_consistent
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.replay import check_overrides, fitted, with_fitted_state
+from tfq_post.transform.canonicalize.cut import cut, layer_ends, output_pieces
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> 
     validation_data = options.validation_data if validates else None
     splits = draw_splits(canonical, data if peeked is data else peeked.resumed(), validation_data, sampling)
     named, binding = bind_layers(source.keras, simplified(canonical, splits, recipe), splits[0])
-    named = with_op_names(named)
+    named = with_op_names(_cut_short(named, recipe, splits))
     if options.recipe:
         recipe = fitted(recipe, named)
         check_overrides(recipe, named, options.overrides)
@@ -67,6 +68,24 @@ def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> 
     metric_choice = MetricChoice(options.metric, options.budget, source.compiled, source.restructure)
     evaluator = Evaluator.of(source, named, splits, metric_choice).with_user_function(options.evaluate)
     return Prepared(source, named, binding, splits, evaluator, recipe)
+
+
+def _cut_short(model: Model, recipe: Recipe, splits: list[Split]) -> Model:
+    """The model as far as `cut_at` and `split_outputs` let it go."""
+    if not (recipe.cut_at or recipe.split_outputs):
+        return model
+    if len(splits) > 1 or splits[0].interface.feedback or model.unrunnable:
+        raise QuantizationError(
+            "cut_at and split_outputs need a model with one signature, no `state`, and no op that the interpreter "
+            "lacks. Leave them out, or export a model that ends where you want the file to."
+        )
+    if recipe.labels or recipe.normalization or target_for(recipe).takes_pixels:
+        raise QuantizationError(
+            "A file that ends early has other outputs than the metadata would describe. Leave out either cut_at and "
+            "split_outputs, or `labels`, `normalization` and target='mediapipe'."
+        )
+    ends = layer_ends(model, recipe.cut_at) if recipe.cut_at else output_pieces(model)
+    return cut(model, ends)
 
 
 def _open_as_measured(model: Any, data: Any, options: Options) -> Source:
@@ -100,12 +119,12 @@ def check_options(prepared: Prepared, options: Options) -> None:
     """Raise if the target cannot run the model, or an option names what the model lacks."""
     model, recipe = prepared.model, prepared.recipe
     target_for(recipe).check_runs(with_fused_lstms(model, recipe))
-    stated_tasks(model, options.task)
+    stated_tasks(model.tail or model, options.task)
     prepared.evaluator.check_metric_names()
 
 
 def _is_detector(prepared: Prepared, options: Options) -> bool:
-    stated = stated_tasks(prepared.model, options.task)
+    stated = stated_tasks(prepared.model.tail or prepared.model, options.task)
     return prepared.evaluator.with_tasks(prepared.splits, stated, options.decode).has_detections
 
 

@@ -1,7 +1,7 @@
 """What `quantize` returns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Result:
     compiled: bytes | None = None  # Vela's output, for an Ethos-U target
     _samples: list[Sample] = field(default_factory=list)  # for test vectors
     recipe: Recipe = field(default_factory=Recipe)  # every decision, to save and replay
+    tail: bytes | None = None  # with `cut_at` or `split_outputs`, a float .tflite that finishes the job
 
     def __repr__(self) -> str:
         return f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
@@ -79,7 +80,7 @@ class Result:
 
         Gives an array for one output, and for several a list, or a dict if the Keras model does.
         """
-        model = read_model(self.content)
+        model = replace(read_model(self.content), tail=read_model(self.tail) if self.tail else None)
 
         def run(entry: int, samples: Sequence[Sample]) -> Outputs:
             return Runner(self.content, model, entry, self._interfaces[entry]).run(samples)

@@ -143,6 +143,8 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
         (("--custom-ops",), str, "OP=FORM", "declare a custom op integer or float_output"),
     ):
         add(*flags, type=_named(convert), nargs="+", action="extend", metavar=form, help=text)
+    add("--split-outputs", **switch, help="give each piece of a joined output its own port and scale")
+    add("--cut-at", nargs="+", action="extend", metavar="LAYER", help="end the file at these layers")
     add("--dynamic-batch", **switch, help="leave a Keras model's batch size open")
     add("--unroll", type=int, metavar="STEPS", help="unroll recurrent layers up to this length; default: by target")
     add("--rnn-state", choices=CHOICES["rnn_state"], help="where a stateful Keras RNN keeps it; default: variables")

@@ -15,9 +15,10 @@ from tfq_post.evaluate.loss import problem_without_labels
 from tfq_post.evaluate.metric_choice import Measure, MetricChoice
 from tfq_post.evaluate.observed import Observed
 from tfq_post.evaluate.predictor import Predictor, restructured
-from tfq_post.evaluate.runner import Outputs, Runner
+from tfq_post.evaluate.runner import Outputs, Runner, through_tail
 from tfq_post.evaluate.tasks.recognition import recognize_tasks
 from tfq_post.evaluate.tasks.task import Task
+from tfq_post.evaluate.tasks.unknown import Unknown
 from tfq_post.evaluate.user_function import UserFunction
 from tfq_post.frontend.source import Source
 from tfq_post.graph.model import Model
@@ -49,17 +50,23 @@ class Evaluator:
     metric_choice: MetricChoice = field(default_factory=MetricChoice)
     tasks: Sequence[Sequence[Task]] = ()  # by entry; without them, only the plain figures are measured
     user_function: UserFunction | None = None
+    uncut: Model | None = None  # where the reference has a tail: the whole model, which shows the tasks
     # The float model's side of each metric, by the ids of the samples, which `reference` keeps alive.
     _measures: dict[tuple, list[Measure]] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(source: Source, canonical: Model, splits: Sequence[Split], metric_choice: MetricChoice) -> Evaluator:
         """Scores against the model as the user gave it, so that a fault in any pass would show."""
+        interfaces = [split.interface for split in splits]
+        if canonical.tail:
+            return Evaluator(
+                ModelFile(canonical, write_model(canonical)), interfaces, metric_choice, uncut=source.model
+            )
         reference, stored = ModelFile(source.model, source.content), (t.params for t in source.model.tensors())
         # The interpreter has no kernels for some kinds of fake-quant, which run only once folded.
         if canonical.unrunnable or any(p and (p.axis is not None or p.dtype not in ("int8", "uint8")) for p in stored):
             reference = ModelFile(model := runnable(canonical), write_model(model))
-        return Evaluator(reference, [split.interface for split in splits], metric_choice)
+        return Evaluator(reference, interfaces, metric_choice)
 
     def with_user_function(self, function: Callable | None) -> Evaluator:
         if function is None:
@@ -71,13 +78,24 @@ class Evaluator:
         restructure = self.metric_choice.restructure
         on_lists = (lambda outputs: decode(restructured(outputs, restructure))) if decode else None
         tasks, losses = [], self.metric_choice.losses
-        for number, (entry, split) in enumerate(zip(self.reference.model.entries, splits)):
-            expected = self.expected(number, samples := split.for_tasks)
+        for number, (entry, split) in enumerate(zip((self.uncut or self.reference.model).entries, splits)):
+            expected = through_tail(self.reference.model, self.expected(number, samples := split.for_tasks))
             tasks.append(recognize_tasks(entry, split.interface, samples, expected, losses, stated, on_lists))
         return replace(self, tasks=tasks)
 
+    @property
+    def _output_labels(self) -> list[list[str]]:
+        return output_labels(self.reference.model.tail or self.reference.model)
+
+    def port_tasks(self, entry: int) -> Sequence[Task]:
+        """Of the file's own outputs. Those that only feed a tail have none."""
+        model = self.reference.model
+        if model.tail is None:
+            return self.tasks[entry]
+        return [Unknown("unknown", (position,)) for position in range(len(model.graphs[0].outputs))]
+
     def check_metric_names(self) -> None:
-        outputs = [label for labels in output_labels(self.reference.model) for label in labels]
+        outputs = [label for labels in self._output_labels for label in labels]
         self.metric_choice.check_names(outputs, list(self.user_function.original) if self.user_function else ())
 
     def predictor(self, written: ModelFile) -> Predictor:
@@ -147,8 +165,9 @@ class Evaluator:
         self, entry: int, samples: Sequence[Sample], actual: Outputs, with_metric: bool, with_errors: bool = True
     ) -> Comparison:
         """One entry's outputs against the reference's."""
-        expected = self.expected(entry, samples)
-        names, tasks = output_labels(self.reference.model)[entry], self.tasks[entry] if self.tasks else ()
+        model = self.reference.model
+        expected, actual = through_tail(model, self.expected(entry, samples)), through_tail(model, actual)
+        names, tasks = self._output_labels[entry], self.tasks[entry] if self.tasks else ()
         comparison = compare_outputs(names, samples, expected, actual, tasks)
         if not with_metric:
             return comparison

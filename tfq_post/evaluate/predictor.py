@@ -10,7 +10,7 @@ import numpy as np
 from tfq_post.data.sampler import Sampler
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import QuantizationError, suggest
-from tfq_post.evaluate.runner import Outputs
+from tfq_post.evaluate.runner import Outputs, through_tail
 from tfq_post.graph.model import Model
 
 Restructure = Callable[[list[np.ndarray]], Any]  # from flat outputs to the form in which a Keras model gives them
@@ -18,7 +18,7 @@ Restructure = Callable[[list[np.ndarray]], Any]  # from flat outputs to the form
 
 @dataclass(frozen=True)
 class Predictor:
-    model: Model  # for its signatures
+    model: Model  # for its signatures and its tail
     interfaces: Sequence[Interface]
     run: Callable[[int, Sequence[Sample]], Outputs]  # on one entry
     restructure: Restructure | None = None
@@ -31,7 +31,8 @@ class Predictor:
         number = 0 if signature is None else keys[signature]
         sampler = Sampler(self.interfaces[number])
         samples = sampler.draw(x, None, "x")
-        joined = [_joined(list(values), sampler, len(samples)) for values in zip(*self.run(number, samples))]
+        outputs = through_tail(self.model, self.run(number, samples))
+        joined = [_joined(list(values), sampler, len(samples)) for values in zip(*outputs)]
         return restructured(joined, self.restructure)
 
 

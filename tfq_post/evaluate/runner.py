@@ -9,6 +9,7 @@ import numpy as np
 from tfq_post.affine import Params
 from tfq_post.data.samples import Interface, Sample, sequences_of
 from tfq_post.graph.model import Model, Tensor
+from tfq_post.graph.write import write_model
 from tfq_post.runtime.image import LARGE_MODEL
 from tfq_post.runtime.session import Session, SignatureSession
 from tfq_post.runtime.workers import cores, share_out, worker_count
@@ -69,6 +70,14 @@ class Runner:
                 state, params = decode(previous[source], graph.outputs[source]), self.rounded_state.get(position)
                 kept[position] = params.snap(state) if params else state
         return (replace(sample, kept=tuple(kept)) if previous else sample).filled(graph.inputs)
+
+
+def through_tail(model: Model, outputs: Outputs) -> Outputs:
+    """The outputs that the user's program ends up with, from those of a model that may have been cut short."""
+    if model.tail is None:
+        return outputs
+    session = Session(write_model(model.tail), "xnnpack", 1)
+    return [session.run(values) for values in outputs]
 
 
 def decode(value: np.ndarray, port: Tensor) -> np.ndarray:

@@ -77,7 +77,7 @@ def validate(
             calibration = split.ordinary if split.validation_origin == GIVEN else []
             padded = {i: paddings[tensor] for i, tensor in enumerate(split.entry.graph.inputs) if tensor in paddings}
             ports += check_inputs(split.interface, inputs, calibration, samples, comparison.is_poor, padded)
-            tasks, expected = evaluator.tasks[number], evaluator.expected(number, samples)
+            tasks, expected = evaluator.port_tasks(number), evaluator.expected(number, samples)
             ports += check_outputs(entry.output_names, outputs, tasks, expected)
             clashes += check_pieces(output_labels(testable.model)[number], outputs, tasks, expected)
             if comparison.is_poor:

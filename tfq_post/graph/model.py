@@ -254,6 +254,7 @@ class Model:
     state: Mapping[str, str] = field(default_factory=dict)  # as the option, for the ports that the export added
     needs_names: bool = False  # its inputs were declared as a dict, in another order than they have here
     op_names: Mapping[tuple[str, ...], str] = field(default_factory=dict)  # in their layers, by `Op.layers`
+    tail: Model | None = None  # for a model that was cut short: the float rest, from its outputs to the user's
 
     @property
     def entries(self) -> list[Signature]:

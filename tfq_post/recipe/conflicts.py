@@ -13,6 +13,8 @@ def asks_for_4_bits(recipe: Recipe) -> bool:
 def check_consistent(recipe: Recipe) -> None:
     if conflict := _weight_conflict(recipe) or _activation_conflict(recipe):
         raise QuantizationError(conflict)
+    if recipe.cut_at and recipe.split_outputs:
+        raise QuantizationError("Give either cut_at or split_outputs: each layer in cut_at gets its own output anyway.")
 
 
 def contradiction(option: str, recipe_says: str) -> QuantizationError:

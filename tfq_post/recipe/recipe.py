@@ -80,6 +80,8 @@ class Recipe:
     integer_only: bool = False
     per_tensor_dense: bool = False
     max_op_version: int | Mapping[str, int] | None = None
+    split_outputs: bool = False
+    cut_at: tuple[str, ...] = ()
     dynamic_batch: bool = False
     unroll: int | None = None
     rnn_state: RnnState = "variables"

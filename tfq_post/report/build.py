@@ -31,6 +31,7 @@ from tfq_post.report.records import Finding, Record
 from tfq_post.report.repair import describe_repair, repair_findings
 from tfq_post.report.report import Report
 from tfq_post.report.request import Request
+from tfq_post.report.tail import tail_findings
 from tfq_post.search.outcome import Selection
 from tfq_post.search.sensitivity import is_quick
 from tfq_post.tune.candidate import Candidate
@@ -142,6 +143,7 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     yield from repair_findings(report, run.selection)
     yield from findings.clipping_findings(report, tasks, request)
     yield from findings.sample_findings(report)
+    yield from tail_findings(candidate.model.tail)
     yield from findings.island_findings(report)
     if missing := next(iter(candidate.model.unrunnable), None):
         message = f"The interpreter lacks the custom op {missing.custom_code!r}: nothing from there on was run."

@@ -102,7 +102,7 @@ def _distortion(comparison: Comparison, by_task: list[bool]) -> float:
 def _before_softmax(evaluator: Evaluator) -> Evaluator | None:
     """An evaluator for files that `_cut` has ended at their logits."""
     model = evaluator.reference.model
-    if evaluator.is_large or len(model.entries) > 1 or not (cuts := _logits(model)):
+    if evaluator.is_large or model.tail or len(model.entries) > 1 or not (cuts := _logits(model)):
         return None
     tasks = [
         Classification("classification", (i,), "graph", is_logits=True) if i in cuts else task
