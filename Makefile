@@ -25,6 +25,7 @@ examples: example
 	$(BIN)/python examples/keras/fake_quant.py
 	$(BIN)/python examples/keras/text_classifier.py
 	$(BIN)/python examples/keras/gestures.py
+	$(BIN)/python examples/keras/detector.py
 
 packaging: .venv/installed
 	bash .ci/check-packaging $(abspath $(BIN)/python)

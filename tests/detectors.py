@@ -57,7 +57,7 @@ def yolox():
 def yolov5():
     """Boxes as shares of the picture, with the objectness and the class scores from one sigmoid."""
     net = Net()
-    offsets = np.float32([-5, 0, 0, 0])
+    offsets = np.float32([-1, 1, 1, 1])
     levels = [net.concat(_placed(net, x, unit=SIDE), scores(net, x, 1 + CLASSES, offsets)) for x in features(net)]
     return net.content(net.concat(*levels, axis=1, name="found"))
 

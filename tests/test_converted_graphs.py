@@ -62,8 +62,14 @@ def test_an_op_that_needs_the_channels_first_still_gets_them():
 
 @pytest.mark.parametrize(
     ("side", "stride", "dilation", "pads", "is_folded"),
-    [(8, 1, 1, [1, 1], True), (8, 2, 1, [0, 1], True), (7, 2, 1, [1, 1], True), (8, 1, 2, [2, 2], True)]
-    + [(8, 2, 1, [1, 1], False), (8, 1, 1, [2, 0], False)],
+    [
+        (8, 1, 1, [1, 1], True),
+        (8, 2, 1, [0, 1], True),
+        (7, 2, 1, [1, 1], True),
+        (8, 1, 2, [2, 2], True),
+        (8, 2, 1, [1, 1], False),
+        (8, 1, 1, [2, 0], False),
+    ],
 )
 def test_a_pad_is_folded_only_where_same_padding_equals_it(side, stride, dilation, pads, is_folded):
     net = Net()

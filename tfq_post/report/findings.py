@@ -139,10 +139,13 @@ def runtime_findings(results: Iterable[RuntimeResult]) -> Iterator[Finding]:
 
 def island_findings(report: Record) -> Iterator[Finding]:
     if report.float_ops and not report.repair:
+        is_detector = any(output.task == "detection" for output in report.outputs)
+        for_detector = "If the device needs that, end the file before them with split_outputs or cut_at."
+        for_others = "Replace those layers if the device needs it; integer_only=True makes this an error."
         yield Finding(
             "float_island",
             "note",
             f"Float islands: {listed(op.layer for op in report.float_ops)} compute in float between conversions, "
             "which integer-only hardware cannot do.",
-            "Replace those layers if the device needs it; integer_only=True makes this an error.",
+            for_detector if is_detector else for_others,
         )

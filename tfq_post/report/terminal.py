@@ -49,10 +49,8 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
         share = "" if report.int8_share is None else f", {report.int8_share:.0%} of them in 8 bits"
         yield "multiply-adds", f"{report.multiply_adds:,} for one run{share}"
     if times := report.measured_latency:
-        yield (
-            "latency",
-            f"{times.quantized:.3g} ms on this host, {times.ratio:.2f} of the float model's {times.original:.3g}",
-        )
+        against = f"{times.ratio:.2f} of the float model's {times.original:.3g}"
+        yield "latency", f"{times.quantized:.3g} ms on this host, {against}{': slower than float' * (times.ratio > 1)}"
     if report.calibration_samples:
         yield "calibrated on", f"{report.calibration_samples:,} samples"
     if report.tuning:
