@@ -50,7 +50,8 @@ def detect(name: str, content: bytes, inputs: np.ndarray) -> list[np.ndarray]:
 
 
 def _ssd(boxes: np.ndarray, classes: np.ndarray, scores: np.ndarray, count: float) -> np.ndarray:
-    kept = [i for i in range(int(count)) if classes[i] in _COCO_IDS and scores[i] > 0.02]
+    classes = np.rint(classes)  # a peer may have quantized them
+    kept = [i for i in range(round(count)) if classes[i] in _COCO_IDS and scores[i] > 0.02]
     return np.column_stack([boxes[kept][:, [1, 0, 3, 2]], [_COCO_IDS.index(classes[i]) for i in kept], scores[kept]])
 
 

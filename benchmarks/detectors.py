@@ -9,7 +9,9 @@ from table import header, row, start, timed
 
 import tfq_post
 from tfq_post.graph.read import read_model
+from tfq_post.graph.write import write_model
 from tfq_post.ops.timing import int8_share
+from tfq_post.transform.canonicalize.fold_constants import fold_float16
 
 CONFIDENT, RUNS = 0.3, 40
 
@@ -22,6 +24,13 @@ def latency_ratio(content: bytes, original: bytes) -> float:
     runs = [[timed(interpreter.invoke)[1] for interpreter in interpreters] for _ in range(RUNS)]
     ours, theirs = map(statistics.median, zip(*runs))
     return ours / theirs
+
+
+def in_float32(content: bytes) -> bytes:
+    """Neither peer takes float16 weights."""
+    model = read_model(content)
+    fold_float16(model)
+    return write_model(model)
 
 
 def main() -> None:
@@ -37,8 +46,8 @@ def main() -> None:
 
     methods = {
         "float": lambda content, samples: content,
-        "converter": lambda content, samples: peers.converter(content, samples, integer_ports=False),
-        "litert-quantizer": peers.litert_quantizer,
+        "converter": lambda content, samples: peers.converter(in_float32(content), samples, integer_ports=False),
+        "litert-quantizer": lambda content, samples: peers.litert_quantizer(in_float32(content), samples),
         "tfq_post": ours(),
         "without `gate_equalization`": without_gates,
     }

@@ -28,10 +28,10 @@ def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> 
         for label, task in zip(labels, entry_tasks):
             # `min_sqnr` asks for the logits' own values, and the user's function may use them.
             keeps_values = task.is_logits and (options.min_sqnr is not None or options.evaluate is not None)
-            output = outputs.get(label, Output())
+            output, has_unlike_pieces = outputs.get(label, Output()), task.reads_pieces and len(task.outputs) == 1
             outputs[label] = replace(
                 output,
-                type=output.type or ("float" if task.reads_pieces and may_be_float else None),
+                type=output.type or ("float" if has_unlike_pieces and may_be_float else None),
                 task=cast(TaskKind, task.kind) if task.evidence else None,
                 evidence=task.evidence,
                 is_logits=task.is_logits,

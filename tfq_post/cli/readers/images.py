@@ -91,11 +91,11 @@ def read_images(folder: Path, spec: InputSpec | None, options: FileOptions, alon
 
 def _boxes(photos: list[Path], options: FileOptions) -> np.ndarray | None:
     """The photos' labels, if they are boxes."""
-    files = None if options.labels else yolo_label_files(photos)
-    if (files or options.coco) and options.crop:
+    if options.coco and options.crop:
         raise QuantizationError("--crop would move the photos away from their boxes. Leave it out.")
     if options.coco:
         return read_coco(options.coco, photos)
+    files = None if options.labels or options.crop else yolo_label_files(photos)
     return read_yolo(files) if files else None
 
 
