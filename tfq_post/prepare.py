@@ -123,7 +123,10 @@ def check_options(prepared: Prepared, options: Options) -> None:
     prepared.evaluator.check_metric_names()
 
 
-def _is_detector(prepared: Prepared, options: Options) -> bool:
+def _has_boxes_to_score(prepared: Prepared, options: Options) -> bool:
+    """Finding the tasks runs the float model, so that is done only for labels that are no plain array."""
+    if all(sample.whole_label is None for split in prepared.splits for sample in split.held_out):
+        return False
     stated = stated_tasks(prepared.model.tail or prepared.model, options.task)
     return prepared.evaluator.with_tasks(prepared.splits, stated, options.decode).has_detections
 
@@ -135,7 +138,7 @@ def check_data(prepared: Prepared, options: Options) -> None:
     if (needs_labels or options.min_sqnr is not None) and not any(split.held_out for split in splits):
         raise NoDataError("An accuracy budget needs samples to measure it on. Give validation_data.")
     if needs_labels:
-        check_labels(splits, options.has_metric_function or _is_detector(prepared, options))
+        check_labels(splits, options.has_metric_function or _has_boxes_to_score(prepared, options))
     has_fallback = options.statistics is not None or options.default_range or options.ranges or has_fake_quant(model)
     needs_ranges = prepared.recipe.is_integer and any(tensor.is_activation for tensor in model.tensors())
     if needs_ranges and not has_fallback and not any(split.calibration for split in splits):
