@@ -13,7 +13,7 @@ import numpy as np
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, brief, listed, suggest
 from tfq_post.evaluate.budget import Budget
-from tfq_post.evaluate.scores import DETECTION_METRICS, METRICS
+from tfq_post.evaluate.scores import METRIC_NAMES
 from tfq_post.ops.targets import target_for
 from tfq_post.recipe.conflicts import check_consistent, contradiction
 from tfq_post.recipe.entries import DataType, TaskKind
@@ -282,9 +282,8 @@ def _normalization(name: str, value: Any) -> tuple[tuple[float, ...], ...]:
 
 
 def _metric(name: str, value: Any) -> Any:
-    known = (*METRICS, *DETECTION_METRICS)
-    if not callable(value) and not (isinstance(value, str) and value in known):
-        raise _refuse(name, value, f"{', '.join(map(repr, known))} or a function of (y_true, y_pred)")
+    if not callable(value) and not (isinstance(value, str) and value in METRIC_NAMES):
+        raise _refuse(name, value, f"{', '.join(map(repr, METRIC_NAMES))} or a function of (y_true, y_pred)")
     return value
 
 

@@ -81,7 +81,7 @@ def _quantized(prepared: Prepared, options: Options) -> Result:
     # With no samples held out, nothing could show that tuning helps.
     can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
     calibration = _calibrated(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
-    stated = stated_tasks(model.graph.tail or model.graph, options.task)
+    stated = stated_tasks(model.graph.last_part, options.task)
     evaluator = prepared.evaluator.with_tasks(prepared.splits, stated, options.decode)
     if options.recipe is None:
         recipe = with_tasks(recipe, model.graph, evaluator.tasks, options)

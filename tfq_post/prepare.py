@@ -119,7 +119,7 @@ def check_options(prepared: Prepared, options: Options) -> None:
     """Raise if the target cannot run the model, or an option names what the model lacks."""
     model, recipe = prepared.model, prepared.recipe
     target_for(recipe).check_runs(with_fused_lstms(model, recipe))
-    stated_tasks(model.tail or model, options.task)
+    stated_tasks(model.last_part, options.task)
     prepared.evaluator.check_metric_names()
 
 
@@ -127,7 +127,7 @@ def _has_boxes_to_score(prepared: Prepared, options: Options) -> bool:
     """Finding the tasks runs the float model, so that is done only for labels that are no plain array."""
     if all(sample.whole_label is None for split in prepared.splits for sample in split.held_out):
         return False
-    stated = stated_tasks(prepared.model.tail or prepared.model, options.task)
+    stated = stated_tasks(prepared.model.last_part, options.task)
     return prepared.evaluator.with_tasks(prepared.splits, stated, options.decode).has_detections
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfq_post.errors import QuantizationError
-from tfq_post.evaluate.scores import DETECTION_METRICS, METRICS
+from tfq_post.evaluate.scores import METRIC_NAMES
 from tfq_post.options import CHOICES, PRECISIONS, TASKS, Options
 
 if TYPE_CHECKING:
@@ -162,10 +162,14 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
 def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation").add_argument
     add("--min-sqnr", type=float, metavar="DB", help="an accuracy budget; exit status 1 if it is missed")
-    metrics = (*METRICS, *DETECTION_METRICS)
     for flag, convert, form, text in (
         ("--max-drop", float, "DROP", "the same, in the metric's units: 0.01 is one point"),
-        ("--metric", _one_of(metrics), "METRIC", f"{', '.join(metrics)}; default: the model's, or the task's"),
+        (
+            "--metric",
+            _one_of(METRIC_NAMES),
+            "METRIC",
+            f"{', '.join(METRIC_NAMES)}; default: the model's, or the task's",
+        ),
         ("--task", _one_of(TASKS), "TASK", f"{', '.join(TASKS)}; default: worked out"),
     ):
         add(flag, type=_maybe_named(convert), action="append", metavar=f"[NAME=]{form}", help=f"{text}; repeatable")

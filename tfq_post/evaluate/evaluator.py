@@ -85,7 +85,7 @@ class Evaluator:
 
     @property
     def _output_labels(self) -> list[list[str]]:
-        return output_labels(self.reference.model.tail or self.reference.model)
+        return output_labels(self.reference.model.last_part)
 
     def port_tasks(self, entry: int) -> Sequence[Task]:
         """Of the file's own outputs. Those that only feed a tail have none."""
@@ -174,8 +174,10 @@ class Evaluator:
         if (key := (entry, *map(id, samples))) not in self._measures:
             self._measures[key] = self.metric_choice.measures(names, tasks, samples, expected)
         is_budgeted, scores = self.metric_choice.budget.max_drop is not None, []
-        for baseline, predictions in self._measures[key]:
-            if (values := predictions(actual)) is not None:
+        # Metrics may share their predictions, which for a detector are slow to decode.
+        predicted = {predict: predict(actual) for predict in {each.predictions for each in self._measures[key]}}
+        for baseline, predict in self._measures[key]:
+            if (values := predicted[predict]) is not None:
                 scores.append(baseline.score(values, with_errors, is_budgeted))
         problems = self._loss_problems(names, tasks, samples, expected, actual)
         outputs = [replace(each, problem=each.problem or problems.get(each.name, "")) for each in comparison.outputs]

@@ -17,7 +17,7 @@ from tfq_post.evaluate.metrics import Metric, name_of
 from tfq_post.evaluate.observed import labelled
 from tfq_post.evaluate.predictor import Restructure
 from tfq_post.evaluate.runner import Outputs
-from tfq_post.evaluate.scores import DETECTION_METRICS, LOSS, METRICS
+from tfq_post.evaluate.scores import DETECTION_METRICS, LOSS, METRIC_NAMES, METRICS
 from tfq_post.evaluate.structured import Structured, on_lists, structured_labels, structured_predictions
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.compiled import Compiled, CompiledLoss
@@ -64,7 +64,7 @@ class MetricChoice:
         asked = [name_of(metric) if not key or key in outputs else key for key, metric in self.by_key.items()]
         compiled = [metric.name for metric in self.compiled.metrics] if self.compiled else []
         losses = [LOSS] if self.losses else []
-        self.budget.check_metric_names(outputs, [*evaluated, *asked, *compiled, *losses, *METRICS, *DETECTION_METRICS])
+        self.budget.check_metric_names(outputs, [*evaluated, *asked, *compiled, *losses, *METRIC_NAMES])
 
 
 class _Measures:
@@ -132,10 +132,11 @@ class _Measures:
         if found is None or not (metrics := task.metrics_on(list(found.labels))):
             return False
         predictions, output = partial(structured_predictions, found.positions, read=task.read), task.outputs[0]
+        original = predictions(self.expected)
         for name, function in metrics.items():
             if only in (None, name) and (output, name) not in self.found:
                 metric = Metric(name, function, higher_is_better=True)
-                baseline = MetricBaseline(metric, self.names[output], found.labels, predictions(self.expected))
+                baseline = MetricBaseline(metric, self.names[output], found.labels, original)
                 self.found[output, name] = Measure(baseline, predictions)
         return True
 

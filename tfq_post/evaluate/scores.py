@@ -3,8 +3,9 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # those that users can ask for by name
+METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # of one output and an array of labels
 DETECTION_METRICS = ("map", "map50")  # which a detector gets by itself, where boxes are its labels
+METRIC_NAMES = (*METRICS, *DETECTION_METRICS)  # those that users can ask for
 LOSS = "loss"  # the name of the compiled loss among the metrics
 
 

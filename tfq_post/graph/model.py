@@ -257,6 +257,11 @@ class Model:
     tail: Model | None = None  # for a model that was cut short: the float rest, from its outputs to the user's
 
     @property
+    def last_part(self) -> Model:
+        """The model whose outputs the user's program ends up with."""
+        return self.tail or self
+
+    @property
     def entries(self) -> list[Signature]:
         """One way into each graph that a user can call, whether or not the file has signatures."""
         by_graph = {signature.graph: signature for signature in reversed(self.signatures)}

@@ -50,7 +50,8 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
         yield "multiply-adds", f"{report.multiply_adds:,} for one run{share}"
     if times := report.measured_latency:
         against = f"{times.ratio:.2f} of the float model's {times.original:.3g}"
-        yield "latency", f"{times.quantized:.3g} ms on this host, {against}{': slower than float' * (times.ratio > 1)}"
+        slower = ": slower than float" if times.ratio > 1 else ""
+        yield "latency", f"{times.quantized:.3g} ms on this host, {against}{slower}"
     if report.calibration_samples:
         yield "calibrated on", f"{report.calibration_samples:,} samples"
     if report.tuning:

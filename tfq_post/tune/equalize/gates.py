@@ -20,8 +20,9 @@ from tfq_post.tune.equalize.profiles import Profile
 
 UNSATURATED = Range(-6.5, 6.5)  # beyond this, an 8-bit sigmoid is at its end
 _STEPS = 255
-# Rounding noise over signal that equal channels would remove. A multiply that removes less does not repay its time.
-_WORTHWHILE = 3e-4
+# Rounding noise over signal that equal channels would remove. A well-filled 8-bit tensor has about this much anyway,
+# and a multiply that removes less does not repay its time.
+_WORTHWHILE = 3e-5
 
 
 def int8_gates(graph: Graph, layers: Collection[Op], plan: Plan) -> list[Gate]:

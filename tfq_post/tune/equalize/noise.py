@@ -32,25 +32,26 @@ def _noise(dtype: str) -> float:
 
 
 class ActivationNoise:
-    """The noise from rounding one activation on a single scale."""
+    """The noise from rounding one activation on a single scale, whose step is set by both ends of its range."""
 
     def __init__(self, activation: Profile, shift: np.ndarray | float, dtype: str) -> None:
         self.ids = activation.ids
-        reach = np.maximum(activation.highs - shift, shift - activation.lows)
-        one_sided = activation.lows.min() > -0.2 * reach.max() and not np.any(shift)
-        self.importance = activation.importance * activation.active_share * _noise(dtype) * (1 if one_sided else 4)
+        self.importance = activation.importance * activation.active_share * _noise(dtype)
+        above, below = np.maximum(activation.highs - shift, 0), np.maximum(shift - activation.lows, 0)
+        reach = np.maximum(above, below)
         # A channel that is seldom active may do far more on unseen data, so it is given a typical contribution.
         weight = np.sqrt(activation.importance) + 1e-30
         typical = np.median((reach * weight)[reach > 0]) / weight if reach.any() else reach
         rare = (activation.active_share < _RARELY_ACTIVE) | (reach == 0)
-        self.reach = np.where(rare, np.maximum(reach, np.minimum(typical, reach.max())), reach)
+        self.ends = np.where(rare, np.maximum(above, np.minimum(typical, reach.max())), above), below
 
     def push(self, factors: np.ndarray, up: np.ndarray, down: np.ndarray) -> None:
         by_channel = factors[self.ids]
-        peak, shares = _softened(self.reach * by_channel)
-        noise = peak * self.importance / by_channel**2
+        ends = [(peak**0.5, shares) for peak, shares in (_softened(end * by_channel) for end in self.ends)]
+        span = sum(length for length, _ in ends)
+        noise = span**2 * self.importance / by_channel**2
         np.add.at(up, self.ids, noise)
-        np.add.at(down, self.ids, noise.sum() * shares)
+        np.add.at(down, self.ids, noise.sum() * sum(length * shares for length, shares in ends) / span)
 
 
 class WeightNoise:
