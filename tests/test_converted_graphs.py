@@ -79,10 +79,18 @@ def test_a_pad_is_folded_only_where_same_padding_equals_it(side, stride, dilatio
     assert ("PAD" not in canonical_kinds(content, net.data(16)[0][:, 0])) == is_folded
 
 
-def through_silu(gains):
+def mish(net, x):
+    return net.mul(x, net.op("TANH", net.op("LOG", net.add(net.op("EXP", x), 1.0))))
+
+
+def slow_gate(net, x):
+    return net.mul(x, net.op("LOGISTIC", net.mul(x, 0.2)))
+
+
+def gated(gains, activation=silu):
     """The reader gives each channel the same weight in the result, however wide it is."""
     net = Net()
-    x = silu(net, net.conv(net.input(1, 8, 8, 3), 8, gains=gains))
+    x = activation(net, net.conv(net.input(1, 8, 8, 3), 8, gains=gains))
     weights = net.weights(4, 1, 1, 8) / np.float32(gains)
     output = net.op("CONV_2D", x, weights, net.weights(4), table="Conv2D", strideW=1, strideH=1)
     return net.content(output), net.data(96)[0][:, 0]
@@ -92,14 +100,20 @@ def multiplies(content):
     return sum(op.kind == "MUL" for op in read_model(content).ops())
 
 
-def test_unequal_channels_are_equalized_through_silu_with_one_int8_multiply():
-    content, x = through_silu(np.geomspace(0.3, 40, 8))
+@pytest.mark.parametrize("activation", [silu, mish])
+def test_unequal_channels_are_equalized_through_a_gate_with_one_multiply(activation):
+    content, x = gated(np.geomspace(0.3, 20 if activation is mish else 40, 8), activation)
     result = quantize(content, x, repair=False)
-    assert multiplies(result.content) == 2 and not result.report.float_ops
+    assert multiplies(result.content) == 2 and (activation is mish or not result.report.float_ops)
     files = result.content, without_steps(["gate_equalization"], content, x, repair=False)
     ours, plain = (np.square(outputs_of(file, x[:1])[0] - outputs_of(content, x[:1])[0]).mean() for file in files)
     assert ours < plain / 10
 
 
 def test_equal_channels_get_no_further_multiply():
-    assert multiplies(quantize(*through_silu(np.ones(8))).content) == 1
+    assert multiplies(quantize(*gated(np.ones(8))).content) == 1
+
+
+def test_a_gate_that_has_not_levelled_off_is_left_alone():
+    content, x = gated(np.geomspace(0.3, 40, 8), slow_gate)
+    assert multiplies(quantize(content, x, repair=False).content) == multiplies(content)

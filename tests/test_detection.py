@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from detectors import SIDE, pictures
-from graphs import Net, quantize
+from graphs import Net, codes_of, quantize
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -152,7 +152,8 @@ def test_split_outputs_have_their_own_scales_and_the_report_says_how_to_join_the
     result = quantize(content, x, split_outputs=True, integer_only=True)
     ports = read_model(result.content).graphs[0].outputs
     assert [port.dtype for port in ports] == ["int8"] * 4 and ports[0].params.step > 10 * ports[1].params.step
-    assert result.report.outputs[0].name == "found" and result.report.outputs[0].map_to_float > 0.8
+    (score,) = result.report.outputs
+    assert (score.name, score.task, score.problem) == ("found", "detection", "") and score.sqnr > 40
     (note,) = (finding for finding in result.report.findings if finding.code == "float_tail")
     joined = eval(note.message.partition("found = ")[2][:-1], {"np": np, "y": outputs_of(result.content, x[:1])})
     np.testing.assert_allclose(joined, result.predict(x[:1]), atol=1e-5)
@@ -219,3 +220,10 @@ def test_captions_beside_photos_are_no_labels(folder):
     for file in (folder / "images").glob("*.txt"):
         file.write_text("3 squares on a grey ground")
     assert run_cli(folder) == 0
+
+
+def test_labels_that_are_no_boxes_are_said_to_be_unread():
+    content, x = detectors.yolov5(), pictures()
+    labels = [{"rectangles": rows} for rows in yolo_labels(content, x)]
+    assert "labels_unread" in codes_of(quantize(content, (x, labels)).report)
+    assert "labels_unread" not in codes_of(quantize(content, x).report)

@@ -1,6 +1,7 @@
 """Things that take several ops: activations, recurrent cells, normalizations and attention."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ Curve = Callable[[np.ndarray], np.ndarray]
 
 # No known form of normalization has more ops between its square and its inverse root.
 _LONGEST_VARIANCE = 12
+_ARITHMETIC = {"ADD": np.add, "MUL": np.multiply}
 
 
 def is_square(op: Op) -> bool:
@@ -31,6 +33,15 @@ def activation_curve(readers: Sequence[Op]) -> tuple[Curve, Op] | None:
     if [op.kind for op in readers] == ["LOGISTIC", "MUL"] and readers[0].output in readers[1].inputs:
         return ((lambda x: x * logistic(x)), readers[1]) if readers[1].activation == "NONE" else None
     return None
+
+
+def elementwise_curve(op: Op) -> Curve | None:
+    """What the op does to each value of its one activation."""
+    constants = [tensor for tensor in op.operands if tensor.is_constant]
+    if op.kind in _ARITHMETIC and op.activation == "NONE" and [tensor.size for tensor in constants] == [1]:
+        return partial(_ARITHMETIC[op.kind], constants[0].values.item())
+    # The table gives LOG no function, since no range should be judged through one that is unbounded at zero.
+    return np.log if op.kind == "LOG" else spec_of(op).function
 
 
 def saturating_curve(readers: Sequence[Op]) -> Curve | None:

@@ -71,6 +71,9 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
     )
     if sensitivity or (run.validation.comparison.is_poor and is_quick(run.original)):
         report.sensitivity()
+    # A repair keeps to float's time by a table, which a clock should confirm.
+    if report.repair and not request.target.integer_only:
+        report.latency()
     return report.replaced(findings=findings.by_severity(_findings(report, run, request)))
 
 
@@ -143,6 +146,10 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     yield from repair_findings(report, run.selection)
     yield from findings.clipping_findings(report, tasks, request)
     yield from findings.sample_findings(report)
+    if run.evaluator.has_detections and not report.metrics and _has_labels(run):
+        message = "The labels could not be read as boxes, so there is no mAP against them."
+        fix = "Give each picture an array of [class, x, y, width, height] rows, or a dict of 'boxes' and 'classes'."
+        yield Finding("labels_unread", "note", message, fix)
     yield from tail_findings(candidate.model.tail)
     yield from findings.island_findings(report)
     if missing := next(iter(candidate.model.unrunnable), None):
@@ -150,6 +157,11 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")
     yield from findings.runtime_findings(validation.runtimes)
     yield from findings.cost_findings(report, request)
+
+
+def _has_labels(run: Run) -> bool:
+    samples = (sample for split in run.selection.splits for sample in split.validation)
+    return any(sample.whole_label is not None or sample.label(0) is not None for sample in samples)
 
 
 def _data_findings(run: Run, request: Request) -> Iterator[Finding]:

@@ -36,6 +36,10 @@ def cost_findings(report: Record, request: Request) -> Iterator[Finding]:
         message = f"Expect about {slowdown:.0f} times the float model's latency: LiteRT's int16 kernels are slow."
         fix = "For a phone or a desktop use scheme='dynamic'. For a microcontroller or an NPU, name its `target`."
         yield Finding("slower_than_float", "note" if request.recipe.integer_only else "warning", message, fix)
+    elif (times := report.measured_latency) and times.ratio > 1 and report.multiply_adds > _LITTLE_WORK:
+        # Only a note, so that `strict` does not depend on a clock.
+        message = f"On this host the repaired file takes {times.ratio:.2f} times the float model's time."
+        yield Finding("slower_than_float", "note", message, "Time both on your device, and compare scheme='float16'.")
 
 
 def clipping_findings(report: Record, tasks: Sequence[Task], request: Request) -> Iterator[Finding]:

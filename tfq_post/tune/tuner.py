@@ -57,7 +57,7 @@ def _with_fitted_ranges(plain: Candidate, calibration: Calibration, steps: Colle
             rescalings |= found
             for gate in gates:
                 multiply = restore_gate(graph, gate, found[gate.source].factor)
-                choices[multiply] = choices[gate.sigmoid]
+                choices[multiply] = choices[gate.first]
                 restored = cache[gate.source].extent.clamp(UNSATURATED)
                 ranges = replace(ranges, measured={**ranges.measured, multiply.output: restored})
             cache = without_shut_values(cache, gates)

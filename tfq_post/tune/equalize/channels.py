@@ -19,10 +19,10 @@ from tfq_post.ops.table import is_grouped, is_padded, layout_of, spec_of, weight
 
 
 class Gate(NamedTuple):
-    """A SiLU. It hands on any factors, once a multiply undoes them for its sigmoid."""
+    """A SiLU or a Mish: x · g(x). It hands on any factors, once a multiply undoes them for g."""
 
     source: Tensor
-    sigmoid: Op
+    first: Op  # of those that compute g
     product: Op
 
 
@@ -46,11 +46,11 @@ class Channels:
         self._unshiftable: list[np.ndarray] = []
         self.rectifiers = _rectifiers(graph, layers)
         inside = {op for _, _, ops in self.rectifiers for op in ops}
-        sigmoids, products = {gate.sigmoid for gate in gates}, {gate.product: gate.source for gate in gates}
+        firsts, products = {gate.first for gate in gates}, {gate.product: gate.source for gate in gates}
         for op in graph.ops:
             if op in layers:
                 self._layer(op)
-            elif op in sigmoids:
+            elif op in firsts:
                 self._unshiftable.append(self._of(op.input(0)))
             elif op in products:
                 self.ids[op.output], self.carried[op] = self._of(products[op]), [products[op]]

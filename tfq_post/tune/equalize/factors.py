@@ -29,7 +29,7 @@ _FEWEST_VALUES = 40
 
 class Equalized(NamedTuple):
     rescalings: dict[Tensor, Rescaling]  # of each tensor that gains from one
-    gates: list[Gate]  # whose sigmoids need their input's factors undone
+    gates: list[Gate]  # which need their input's factors undone
 
 
 def equalize(

@@ -1,24 +1,24 @@
-"""Equalizing exactly through SiLU, at the price of one multiply.
+"""Equalizing exactly through SiLU and Mish, at the price of one multiply.
 
-SiLU is x · sigmoid(x). If a layer emits x' = f x, with a factor for each channel, then x' · sigmoid(x' / f) is
-f · SiLU(x), and the layers that read it divide by f. Only the sigmoid needs the true x, and only where it is not
-saturated, which a single scale serves well.
+Both are x · g(x), with a gate g that goes from 0 to 1. If a layer emits x' = f x, with a factor for each channel, then
+x' · g(x' / f) is f times the true result, and the layers that read it divide by f. Only the gate needs the true x, and
+only where it is not saturated, which a single scale serves well.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from tfq_post.affine import Range
 from tfq_post.calibrate.cache import CachedActivation
-from tfq_post.graph.model import Graph, Op, Tensor
-from tfq_post.ops.patterns import activation_curve
+from tfq_post.graph.model import Graph, Op, Tensor, Use
+from tfq_post.ops.patterns import elementwise_curve
 from tfq_post.plan.plan import Plan
 from tfq_post.transform.builder import Builder
 from tfq_post.tune.equalize.channels import Channels, Gate
 from tfq_post.tune.equalize.profiles import Profile
 
-UNSATURATED = Range(-6.5, 6.5)  # beyond this, an 8-bit sigmoid is at its end
+UNSATURATED = Range(-6.5, 6.5)  # beyond this, an 8-bit gate is at its end
 _STEPS = 255
 # Rounding noise over signal that equal channels would remove. A well-filled 8-bit tensor has about this much anyway,
 # and a multiply that removes less does not repay its time.
@@ -26,15 +26,28 @@ _WORTHWHILE = 3e-5
 
 
 def int8_gates(graph: Graph, layers: Collection[Op], plan: Plan) -> list[Gate]:
-    """The SiLUs that come straight after one of these layers, and run in int8."""
+    """The gated activations that come straight after one of these layers, and read and write int8."""
     uses, gates = graph.uses(), []
     for layer in (op for op in graph.ops if op in layers and op.activation == "NONE"):
         readers = [user for user, _ in uses[layer.output] if isinstance(user, Op)]
-        if len(readers) == len(uses[layer.output]) == 2 and activation_curve(readers):
-            stored = [plan.stored.get(op.output) for op in (layer, *readers)]
-            if len(uses[readers[0].output]) == 1 and all(params and params.dtype == "int8" for params in stored):
+        if len(readers) == len(uses[layer.output]) == 2 and _is_gated(*readers, uses):
+            stored = [plan.stored.get(op.output) for op in (layer, readers[1])]
+            if all(params and params.dtype == "int8" for params in stored):
                 gates.append(Gate(layer.output, *readers))
     return gates
+
+
+def _is_gated(first: Op, product: Op, uses: Mapping[Tensor, Sequence[Use]]) -> bool:
+    """Whether element-wise ops lead from `first` to the product, and give a gate that has levelled off at both ends."""
+    if product.kind != "MUL" or product.activation != "NONE":
+        return False
+    values = np.array([5 * UNSATURATED.low, *UNSATURATED, 5 * UNSATURATED.high])
+    op: Op | Graph = first
+    while op is not product:
+        if not isinstance(op, Op) or not (function := elementwise_curve(op)) or len(uses[op.output]) != 1:
+            return False
+        values, op = function(values), uses[op.output][0].user
+    return bool(np.allclose(values, [0, 0, 1, 1], atol=0.5 / _STEPS))
 
 
 def worthwhile_gates(gates: list[Gate], channels: Channels, seen: Mapping[Tensor, Profile]) -> list[Gate]:
@@ -54,7 +67,7 @@ def _removable_noise(result: Profile) -> float:
 
 
 def without_shut_values(cache: Mapping[Tensor, CachedActivation], gates: list[Gate]) -> dict[Tensor, CachedActivation]:
-    """Where the sigmoid is 0, a value does not matter, and needs no room in the range."""
+    """Where the gate is 0, a value does not matter, and needs no room in the range."""
     clipped = dict(cache)
     for gate in gates:
         cached = cache[gate.source]
@@ -70,8 +83,9 @@ def with_exact_inverses(factors: np.ndarray) -> np.ndarray:
 
 
 def restore_gate(graph: Graph, gate: Gate, factors: np.ndarray) -> Op:
-    """Insert the multiply that undoes the factors before the sigmoid, and return it."""
-    builder = Builder(gate.sigmoid)
-    gate.sigmoid.inputs = [builder.add("MUL", gate.source, builder.constant(1 / factors))]
-    graph.replace(gate.sigmoid, [*builder.ops, gate.sigmoid])
+    """Insert the multiply that undoes the factors before the gate, and return it."""
+    builder = Builder(gate.first)
+    restored = builder.add("MUL", gate.source, builder.constant(1 / factors))
+    gate.first.inputs = [restored if tensor is gate.source else tensor for tensor in gate.first.inputs]
+    graph.replace(gate.first, [*builder.ops, gate.first])
     return builder.ops[0]
