@@ -12,7 +12,7 @@ from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import QuantizationError
 from tfq_post.evaluate.predictor import Predictor
 from tfq_post.evaluate.runner import Outputs, Runner
-from tfq_post.evaluate.runtimes import estimated_memory
+from tfq_post.evaluate.runtimes.micro import estimated_memory
 from tfq_post.evaluate.vectors import check_vector_count, make_vectors
 from tfq_post.graph.read import read_model
 from tfq_post.recipe.recipe import Recipe

@@ -19,7 +19,9 @@ from tfq_post.evaluate.ports import (
     check_pieces,
     quantized_ports,
 )
-from tfq_post.evaluate.runtimes import RuntimeChecks, RuntimeResult
+from tfq_post.evaluate.runtimes import reference
+from tfq_post.evaluate.runtimes.checks import check_runtimes
+from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
 from tfq_post.evaluate.scores import Delegation
 from tfq_post.graph.model import Tensor
 from tfq_post.graph.names import Port, output_labels
@@ -56,7 +58,7 @@ def validate(
     paddings: Mapping[Tensor, float],
 ) -> Validation:
     """`testable` is as much of `content` as the interpreter has kernels for."""
-    checks, target = RuntimeChecks(evaluator, testable, splits[0].validation), target_for(recipe)
+    trial, target = RuntimeTrial(evaluator, testable, splits[0].validation), target_for(recipe)
     if problems := violations(content, target):
         raise QuantizationError(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
@@ -65,7 +67,8 @@ def validate(
     ports, clashes, trials = list[Saturation | ScaleMismatch](), list[Clash](), list[PortTrial]()
 
     def on_the_side() -> list[Delegation]:
-        checks.run_ahead(target)
+        if not target.is_micro:
+            reference.run_ahead(trial)
         return [] if target.static_shapes else delegations(testable, with_xnnpack=not evaluator.is_large)
 
     with in_background(on_the_side, wait=evaluator.is_large) as delegated:
@@ -82,4 +85,4 @@ def validate(
             clashes += check_pieces(output_labels(testable.model)[number], outputs, tasks, expected)
             if comparison.is_poor:
                 trials += port_trials(evaluator, testable, number, samples[:_TRIAL_SAMPLES] + split.rare)
-    return Validation(comparison, ports, clashes, list(checks.for_target(target)), trials, delegated.result())
+    return Validation(comparison, ports, clashes, list(check_runtimes(trial, target)), trials, delegated.result())

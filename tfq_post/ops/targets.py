@@ -31,7 +31,9 @@ class Target:
     broken_rule: Callable[[Op], str | None] = lambda op: None
     unrolled_steps: int = 16  # recurrent layers up to this length are unrolled, unless the user says otherwise
     is_micro: bool = False  # it runs tflite-micro, on a board whose kernels are fussier than the reference ones
+    board: str = ""  # whose optimized kernels set the arena's size, where one is named
     accelerator: str = ""  # as Vela names it
+    vela_options: tuple[str, ...] = ()  # the user's own, for its command line
     takes_pixels: bool = False  # it feeds one image as raw uint8 pixels, as the file's metadata tells it to
     unverified_compiler: str = ""  # one that the file must still pass, and that cannot be run here
 
@@ -163,6 +165,8 @@ EDGE_TPU = Target(
     unrolled_steps=0,
 )
 TARGETS = {target.name: target for target in (LITERT, MEDIAPIPE, TFLM, ETHOS_U, EDGE_TPU)}
+TARGETS |= {name: replace(TFLM, name=name, board=name) for name in ("cortex-m4", "cortex-m55", "esp32-s3")}
+TARGETS |= {name: replace(LITERT, name=name) for name in ("gpu", "web")}
 TARGETS |= {
     name: _ethos_u(name, name) for name in get_args(TargetName) if name.startswith(ETHOS_U.name) and name not in TARGETS
 }
@@ -193,6 +197,7 @@ def target_for(recipe: Recipe) -> Target:
         integer_only=target.integer_only or recipe.integer_only,
         per_tensor_dense=frozenset({4, 8}) if recipe.per_tensor_dense else target.per_tensor_dense,
         version_caps=caps,
+        vela_options=recipe.vela_options,
     )
 
 

@@ -20,7 +20,7 @@ VERSION = 1
 INTEGER_SCHEMES = ("int8", "uint8", "int16")
 Scheme = Literal["int8", "uint8", "int16", "dynamic", "weight_only", "float16", "subchannel", "blockwise"]
 TargetName = Literal[
-    "litert", "mediapipe", "tflm", "ethos-u",
+    "litert", "gpu", "web", "mediapipe", "tflm", "cortex-m4", "cortex-m55", "esp32-s3", "ethos-u",
     "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",
     "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024", "ethos-u85-2048",
     "edgetpu",
@@ -77,6 +77,7 @@ class Recipe:
     concat: Concat = "auto"
     custom_ops: Mapping[str, CustomOpForm] = field(default_factory=dict)
     target: TargetName = "litert"
+    vela_options: tuple[str, ...] = ()
     integer_only: bool = False
     per_tensor_dense: bool = False
     max_op_version: int | Mapping[str, int] | None = None

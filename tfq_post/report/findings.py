@@ -7,7 +7,7 @@ from tfq_post.data.holdout import Outlier
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import listed
 from tfq_post.evaluate.ports import Clash, Saturation, ScaleMismatch
-from tfq_post.evaluate.runtimes import RuntimeResult
+from tfq_post.evaluate.runtimes.trial import RuntimeResult
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.layers import Binding
 from tfq_post.report.records import Finding, Record

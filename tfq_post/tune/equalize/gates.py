@@ -30,7 +30,7 @@ def int8_gates(graph: Graph, layers: Collection[Op], plan: Plan) -> list[Gate]:
     uses, gates = graph.uses(), []
     for layer in (op for op in graph.ops if op in layers and op.activation == "NONE"):
         readers = [user for user, _ in uses[layer.output] if isinstance(user, Op)]
-        if len(readers) == len(uses[layer.output]) == 2 and _is_gated(*readers, uses):
+        if len(readers) == len(uses[layer.output]) == 2 and _is_gated(readers[0], readers[1], uses):
             stored = [plan.stored.get(op.output) for op in (layer, readers[1])]
             if all(params and params.dtype == "int8" for params in stored):
                 gates.append(Gate(layer.output, *readers))

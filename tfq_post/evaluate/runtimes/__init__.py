@@ -1,0 +1,1 @@
+"""Proving the written file on the runtimes that its target stands for."""

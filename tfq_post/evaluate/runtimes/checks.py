@@ -1,0 +1,21 @@
+"""Which runtimes a target stands for."""
+
+from collections.abc import Iterator
+
+from tfq_post.evaluate.runtimes.micro import on_tflite_micro, on_vela
+from tfq_post.evaluate.runtimes.reference import on_reference_kernels
+from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
+from tfq_post.evaluate.scores import RuntimeCheck
+from tfq_post.ops.micro import lacks_kernel
+from tfq_post.ops.targets import Target
+
+
+def check_runtimes(trial: RuntimeTrial, target: Target) -> Iterator[RuntimeResult]:
+    # The wheel cannot run what only an NPU has a kernel for.
+    on_micro = target.is_micro and not (target.accelerator and any(map(lacks_kernel, trial.written.model.ops())))
+    yield on_tflite_micro(trial, target) if on_micro else on_reference_kernels(trial)
+    if target.accelerator:
+        yield on_vela(trial, target)
+    if target.unverified_compiler:
+        detail = f"planned from its published rules, and not verified on {target.unverified_compiler}"
+        yield RuntimeResult(RuntimeCheck(target.name, False, detail=detail))

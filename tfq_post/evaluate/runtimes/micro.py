@@ -1,0 +1,96 @@
+"""The checks on tflite-micro and Vela, with the memory that each takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tfq_post.data.samples import Sample
+from tfq_post.errors import QuantizationError
+from tfq_post.evaluate.arena import ample_arena
+from tfq_post.evaluate.runner import decode
+from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial, steps_apart
+from tfq_post.evaluate.scores import RuntimeCheck
+from tfq_post.graph.model import Model
+from tfq_post.ops.ethos_u import NPU_OP
+from tfq_post.ops.memory import cmsis_allowance, estimated_arena
+from tfq_post.ops.micro import lacks_kernel, resolver_lines
+from tfq_post.ops.table import spec_of
+from tfq_post.ops.targets import Target
+from tfq_post.runtime import micro, vela
+
+_MICRO_WORK = 5e8  # multiply-adds
+
+
+def on_tflite_micro(trial: RuntimeTrial, target: Target) -> RuntimeResult:
+    if not micro.is_installed():
+        return RuntimeResult(estimated_memory(trial.written.model), missing_extra="tflm")
+    if trial.evaluator.interfaces[0].feedback:
+        return _on_micro(trial, trial.few_samples(_MICRO_WORK)[:1])
+    result = _on_micro(trial, samples := trial.few_samples(_MICRO_WORK))
+    return result if result.xnnpack_sqnr is None else _on_micro(trial, trial.samples_to_confirm(samples))
+
+
+def _on_micro(trial: RuntimeTrial, samples: Sequence[Sample]) -> RuntimeResult:
+    model, graph, runtime = trial.written.model, trial.written.model.graphs[0], "tflite-micro"
+    assert isinstance(trial.written.content, bytes)
+    inputs = [sample.filled(graph.inputs) for sample in samples]
+    restarts = [not sample.continues for sample in samples]
+    run = micro.run_in_micro(trial.written.content, inputs, restarts, len(graph.outputs), ample_arena(model))
+    if run.failure:
+        raise QuantizationError(
+            f"tflite-micro cannot run the quantized model: {run.failure} {_layer_hint(model, run.failure)}"
+            "Replace that layer, or use target='litert'."
+        )
+    outputs = [[decode(value, port) for value, port in zip(values, graph.outputs)] for values in run.outputs]
+    result = trial.scored(runtime, samples, outputs)
+    kernels = "reference" if all(spec_of(op).in_reference for op in model.ops()) else "builtin"
+    reference = trial.evaluator.run(trial.written, 0, samples, kernels)
+    gap = steps_apart(outputs, reference, graph.outputs)
+    result.check.detail += f", within {gap:.0f} steps of LiteRT's reference kernels"
+    return result._replace(check=_with_memory(result.check, model, run.arena_bytes or 0, is_estimate=False))
+
+
+def on_vela(trial: RuntimeTrial, target: Target) -> RuntimeResult:
+    if not vela.is_installed():
+        return RuntimeResult(RuntimeCheck("Vela", False, detail="not installed"), missing_extra="ethos-u")
+    assert isinstance(trial.written.content, bytes)
+    compiled = vela.compile_with_vela(trial.written.content, target.accelerator)
+    left = [op for op in compiled.model.ops() if op.custom_code != NPU_OP]
+    for op in filter(lacks_kernel, left):
+        raise QuantizationError(
+            f"Vela leaves {op.label} of layer {op.layer!r} to the CPU, and tflite-micro has no kernel for it. "
+            "Replace that layer, or use target='tflm', which rewrites what it can."
+        )
+    on_cpu = [f"{op.layer} ({op.label})" for op in left]
+    where = f"{len(on_cpu)} ops fall back to the CPU: {', '.join(on_cpu[:6])}" if on_cpu else "every op runs on the NPU"
+    dram = f", DRAM {compiled.dram_bytes:,}" if compiled.dram_bytes else ""
+    costs = f"SRAM {compiled.sram_bytes:,} bytes{dram}, flash {compiled.flash_bytes:,}, {compiled.cycles:,} NPU cycles"
+    check = RuntimeCheck("Vela", True, detail=f"on {target.accelerator}, {where}; {costs}", cpu_ops=on_cpu)
+    check.sram_bytes, check.flash_bytes, check.cycles = compiled.sram_bytes, compiled.flash_bytes, compiled.cycles
+    arena = estimated_arena(compiled.model, compiled.planned_bytes)
+    return RuntimeResult(_with_memory(check, compiled.model, arena, is_estimate=True), compiled=compiled.content)
+
+
+def estimated_memory(model: Model) -> RuntimeCheck:
+    check = RuntimeCheck("tflite-micro", False, detail="not installed")
+    return _with_memory(check, model, estimated_arena(model), is_estimate=True)
+
+
+def _with_memory(check: RuntimeCheck, model: Model, arena: int, is_estimate: bool) -> RuntimeCheck:
+    detail, scratch = f"{check.detail}; arena {arena:,} bytes", cmsis_allowance(model)
+    if is_estimate:
+        detail += " (an estimate from the tensors' lifetimes)"
+    if scratch:
+        detail += f", and allow {scratch:,} more for CMSIS-NN's scratch buffers"
+    return replace(
+        check,
+        detail=detail,
+        arena_bytes=arena,
+        arena_is_estimate=is_estimate,
+        resolver=resolver_lines(model),
+        cmsis_nn_bytes=scratch,
+    )
+
+
+def _layer_hint(model: Model, failure: str) -> str:
+    named = [op for op in model.ops() if f"Node {op.kind} " in failure or f"'{op.kind}'" in failure]
+    return f"The op is in layer {named[0].layer!r}. " if named else ""
