@@ -25,6 +25,7 @@ from tfq_post.transform.canonicalize.rewrite_ops import rewrite_ops
 from tfq_post.transform.canonicalize.share_differences import share_differences
 from tfq_post.transform.canonicalize.sink_transposes import sink_transposes
 from tfq_post.transform.canonicalize.static_loops import simplify_loops
+from tfq_post.transform.canonicalize.unroll_lstm import unroll_lstms
 from tfq_post.transform.canonicalize.upsampling import tiles_to_resize
 
 
@@ -44,7 +45,7 @@ def normalized(source: Model, recipe: Recipe) -> Model:
     return model
 
 
-def simplified(model: Model, splits: Sequence[Split], recipe: Recipe) -> Model:
+def simplified(model: Model, splits: Sequence[Split], recipe: Recipe, keeps_fused_lstms: bool = False) -> Model:
     """The passes that need true shapes, and so a sample. They edit `model`."""
     target = target_for(recipe)
     missing = [op for op in model.ops() if has_role(op, Role.CUSTOM) and not is_registered(op)]
@@ -55,9 +56,14 @@ def simplified(model: Model, splits: Sequence[Split], recipe: Recipe) -> Model:
     drop_negative_ids(model, target)
     tiles_to_resize(model)
     simplify_loops(model, target)
+    # The state of a file's own fused LSTM lasts between calls, which a program may rely on, so it stays where it can.
+    if not target.takes_variable_tensors:
+        unroll_lstms(model, lambda op: target.is_litert_only or (op.forgets and not keeps_fused_lstms))
     if recipe.is_integer:
         share_differences(model)
         rewrite_ops(model, lambda op: not target.takes(op, recipe.scheme))
+    elif target.is_gpu:
+        rewrite_ops(model, lambda op: not target.takes(op, "float"))
     prune(model)
     sink_transposes(model, kept=_named_by_user(model, recipe))
     fold_pads(model, kept=_named_by_user(model, recipe))

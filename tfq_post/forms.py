@@ -70,6 +70,8 @@ def fusable_lstms(model: Model, recipe: Recipe) -> tuple[str, ...]:
     """The layers whose loop can become the fused LSTM op, which is smaller and quicker but takes only 8 bits."""
     if recipe.scheme != "int8" or recipe.weight_bits == 4 or not any(map(step_count, model.ops())):
         return ()
+    if not target_for(recipe).takes_variable_tensors:
+        return ()
     asked = asked_precisions(model, recipe.layers)
 
     def stays_in_8_bits(loop: Op) -> bool:

@@ -56,7 +56,9 @@ def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> 
     )
     validation_data = options.validation_data if validates else None
     splits = draw_splits(canonical, data if peeked is data else peeked.resumed(), validation_data, sampling)
-    named, binding = bind_layers(source.keras, simplified(canonical, splits, recipe), splits[0])
+    # Stored statistics may have no ranges for the inside of a fused op.
+    canonical = simplified(canonical, splits, recipe, keeps_fused_lstms=options.statistics is not None)
+    named, binding = bind_layers(source.keras, canonical, splits[0])
     named = with_op_names(_cut_short(named, recipe, splits))
     if options.recipe:
         recipe = fitted(recipe, named)

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from tfq_post.evaluate.evaluator import ModelFile
 from tfq_post.evaluate.scores import Delegation
-from tfq_post.ops.delegates import VERSION_CAPS, too_new_for
+from tfq_post.ops import gpu
+from tfq_post.ops.delegates import too_new_for_nnapi
 from tfq_post.runtime.probe import left_by_xnnpack
 from tfq_post.runtime.session import RunError
 
@@ -20,8 +21,8 @@ def delegations(written: ModelFile, with_xnnpack: bool) -> list[Delegation]:
             left = [op for op in left if not op.operands or not all(tensor.is_constant for tensor in op.operands)]
             types = (next((f"{t.dtype} " for t in op.operands + op.outputs if t.params), "") for op in left)
             found.append(Delegation("XNNPACK", _counted(dtype + op.label for dtype, op in zip(types, left)), pieces))
-    for name in VERSION_CAPS:
-        found.append(Delegation(name, _counted(filter(None, (too_new_for(name, op) for op in written.model.ops())))))
+    found.append(Delegation("GPU", _counted(reason for _, reason in gpu.refusals(written.model))))
+    found.append(Delegation("NNAPI", _counted(filter(None, map(too_new_for_nnapi, written.model.ops())))))
     return found
 
 

@@ -1,7 +1,7 @@
 """The validation step: the written bytes are re-read, scored on unseen samples, and run on the target's runtime."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfq_post.data.splits import GIVEN, RANDOM, Split
 from tfq_post.errors import QuantizationError
@@ -25,8 +25,9 @@ from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
 from tfq_post.evaluate.scores import Delegation
 from tfq_post.graph.model import Tensor
 from tfq_post.graph.names import Port, output_labels
-from tfq_post.ops.targets import target_for
+from tfq_post.ops.targets import Target, target_for
 from tfq_post.recipe.recipe import Recipe
+from tfq_post.runtime.compiled_model import start_child
 from tfq_post.runtime.workers import in_background
 
 _TRIAL_SAMPLES = 100  # a port that spoils a result shows in these
@@ -59,7 +60,7 @@ def validate(
 ) -> Validation:
     """`testable` is as much of `content` as the interpreter has kernels for."""
     trial, target = RuntimeTrial(evaluator, testable, splits[0].validation), target_for(recipe)
-    if problems := violations(content, target):
+    if problems := violations(content, _as_it_must_load(target, recipe)):
         raise QuantizationError(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
             f"{'; '.join(problems[:3])}. Keep that layer float with `overrides`, and please report this."
@@ -67,9 +68,11 @@ def validate(
     ports, clashes, trials = list[Saturation | ScaleMismatch](), list[Clash](), list[PortTrial]()
 
     def on_the_side() -> list[Delegation]:
+        if target.runs_on_litert:
+            start_child()
         if not target.is_micro:
             reference.run_ahead(trial)
-        return [] if target.static_shapes else delegations(testable, with_xnnpack=not evaluator.is_large)
+        return delegations(testable, with_xnnpack=not evaluator.is_large) if target.runs_on_litert else []
 
     with in_background(on_the_side, wait=evaluator.is_large) as delegated:
         comparison = evaluator.judge(testable, [split.for_report for split in splits])
@@ -86,3 +89,8 @@ def validate(
             if comparison.is_poor:
                 trials += port_trials(evaluator, testable, number, samples[:_TRIAL_SAMPLES] + split.rare)
     return Validation(comparison, ports, clashes, list(check_runtimes(trial, target)), trials, delegated.result())
+
+
+def _as_it_must_load(target: Target, recipe: Recipe) -> Target:
+    """What the GPU refuses runs on the CPU, so it calls for a warning, and is no reason to withhold the file."""
+    return target_for(replace(recipe, target="litert")) if target.is_gpu else target

@@ -49,6 +49,13 @@ def is_table_lookup(op: Op) -> bool:
     return op.kind == "GATHER" and op.input(0).is_constant and op.input(0).is_float
 
 
+def looks_up_rows(op: Op) -> bool:
+    """Whether it is a GATHER that an EMBEDDING_LOOKUP can stand in for."""
+    if op.kind != "GATHER" or op.option("axis") or op.option("batchDims"):
+        return False
+    return len(op.input(0).shape) == 2 and op.input(1).dtype == "int32" and not op.input(1).is_dynamic
+
+
 def is_int8_when_mixed(op: Op) -> bool:
     """Comparisons were rescaled for their 8-bit kernels."""
     spec = spec_of(op)

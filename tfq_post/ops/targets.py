@@ -1,5 +1,6 @@
 """What each runtime takes: ops, types, weight granularities and op versions."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import cast, get_args
@@ -7,7 +8,7 @@ from typing import cast, get_args
 from tfq_post.errors import QuantizationError, suggest
 from tfq_post.graph.model import Model, Op
 from tfq_post.graph.schema import OP_CODES
-from tfq_post.ops import edgetpu, ethos_u, micro
+from tfq_post.ops import edgetpu, ethos_u, gpu, micro
 from tfq_post.ops.table import OPS, layout_of, rank, spec_of, touches_float
 from tfq_post.ops.versions import kernel_version
 from tfq_post.recipe.conflicts import SCHEMES_WITHOUT_4_BITS, asks_for_4_bits
@@ -34,8 +35,20 @@ class Target:
     board: str = ""  # whose optimized kernels set the arena's size, where one is named
     accelerator: str = ""  # as Vela names it
     vela_options: tuple[str, ...] = ()  # the user's own, for its command line
+    is_gpu: bool = False  # every op is meant for LiteRT's GPU accelerator, which computes in float whatever is stored
+    takes_variable_tensors: bool = False  # as the fused LSTM has; LiteRT's CompiledModel and LiteRT.js refuse them
+    port_types: tuple[str, ...] = ()  # the only ones that a program can feed and read, if it has limits
     takes_pixels: bool = False  # it feeds one image as raw uint8 pixels, as the file's metadata tells it to
     unverified_compiler: str = ""  # one that the file must still pass, and that cannot be run here
+
+    @property
+    def runs_on_litert(self) -> bool:
+        return not self.is_micro and not self.unverified_compiler
+
+    @property
+    def is_litert_only(self) -> bool:
+        """Whether it has only LiteRT's current API, and not the Interpreter too."""
+        return self.is_gpu or bool(self.port_types)
 
     @property
     def has_loops(self) -> bool:
@@ -54,14 +67,15 @@ class Target:
     @property
     def takes_plain_convs(self) -> bool:
         """Whether lowering splits grouped convs, and takes the activation out of transpose convs."""
-        return self.static_shapes
+        return self.static_shapes and not self.is_gpu
 
     def has_kernel(self, kind: str, dtype: str) -> bool:
         return kind in self.kernels.get(dtype, ())
 
     def takes(self, op: Op, dtype: str) -> bool:
         """Whether it has the op, on plain integers or with its floats in this type."""
-        return self.has_kernel(op.kind, dtype) if touches_float(op) else op.kind in self.ops
+        is_quantized = touches_float(op) and dtype != "float"
+        return self.has_kernel(op.kind, dtype) if is_quantized else op.kind in self.ops
 
     def over_cap(self, kind: str, version: int) -> bool:
         return version > self.version_caps.get(kind, version)
@@ -76,9 +90,8 @@ class Target:
         if self.takes_plain_convs and layout_of(op) in ("conv", "transposed"):
             version = min(version, max(spec_of(op).version(dtype), _PLAIN_CONV_VERSION))
         if self.over_cap(op.kind, version):
-            limit = (
-                "what the Edge TPU compiler takes" if self.version_caps == edgetpu.VERSION_CAPS else "max_op_version"
-            )
+            is_ours = self.version_caps[op.kind] == TARGETS[self.name].version_caps.get(op.kind)
+            limit = f"what {self.unverified_compiler or 'the GPU'} takes" if is_ours else "max_op_version"
             return f"{dtype} {op.kind} needs op version {version}, above {limit}"
         return self.broken_rule(op)
 
@@ -96,7 +109,8 @@ class Target:
     def check_runs(self, model: Model) -> None:
         """Raise for what no choice of precision can mend: open shapes, and ops on plain integers."""
         way_out = "Replace the layer, move it out of the model, or use target='litert'."
-        for op in model.ops():
+        # What a GPU lacks falls back to the CPU, which validation reports.
+        for op in () if self.is_gpu else model.ops():
             if op.kind not in self.ops and op.kind in ("CALL_ONCE", "VAR_HANDLE"):
                 raise QuantizationError(
                     f"target={self.name!r} has no variables. For a stateful Keras RNN, use rnn_state='ports'."
@@ -130,6 +144,18 @@ LITERT = Target(
     _INT4 | {("FULLY_CONNECTED", "int16")},
 )
 MEDIAPIPE = replace(LITERT, name="mediapipe", takes_pixels=True)
+WEB = replace(LITERT, name="web", port_types=("float", "uint8", "int32"))
+GPU = Target(
+    "gpu",
+    ("int8", "dynamic", "weight_only", "float16"),
+    {"int8": frozenset(kind for kind in _litert("int8") - gpu.WRONG_IN_INT8 if kind in gpu.OPS | gpu.REWRITTEN)},
+    frozenset({("FULLY_CONNECTED", "int8")}),
+    version_caps=gpu.VERSION_CAPS,
+    ops=gpu.OPS,
+    static_shapes=True,
+    unrolled_steps=sys.maxsize,
+    is_gpu=True,
+)
 TFLM = Target(
     "tflm",
     ("int8", "int16"),
@@ -141,6 +167,7 @@ TFLM = Target(
     static_shapes=True,
     unrolled_steps=0,
     is_micro=True,
+    takes_variable_tensors=True,
 )
 
 
@@ -163,10 +190,10 @@ EDGE_TPU = Target(
     version_caps=edgetpu.VERSION_CAPS,
     unverified_compiler="the Edge TPU compiler",
     unrolled_steps=0,
+    takes_variable_tensors=True,
 )
-TARGETS = {target.name: target for target in (LITERT, MEDIAPIPE, TFLM, ETHOS_U, EDGE_TPU)}
+TARGETS = {target.name: target for target in (LITERT, GPU, WEB, MEDIAPIPE, TFLM, ETHOS_U, EDGE_TPU)}
 TARGETS |= {name: replace(TFLM, name=name, board=name) for name in ("cortex-m4", "cortex-m55", "esp32-s3")}
-TARGETS |= {name: replace(LITERT, name=name) for name in ("gpu", "web")}
 TARGETS |= {
     name: _ethos_u(name, name) for name in get_args(TargetName) if name.startswith(ETHOS_U.name) and name not in TARGETS
 }
@@ -176,7 +203,10 @@ def default_port_type(recipe: Recipe) -> DataType:
     """The type of the inputs and outputs that have none of their own."""
     if recipe.io or not recipe.is_integer:
         return recipe.io or "float"
-    return "uint8" if TARGETS[recipe.target].takes_pixels else cast(DataType, recipe.scheme)
+    target = TARGETS[recipe.target]
+    if target.port_types and recipe.scheme not in target.port_types:
+        return "float"
+    return "uint8" if target.takes_pixels else cast(DataType, recipe.scheme)
 
 
 def allows_4_bits(recipe: Recipe) -> bool:
@@ -208,9 +238,12 @@ def _check_takes(target: Target, recipe: Recipe) -> None:
         raise QuantizationError(f"target={target.name!r} cannot run scheme={recipe.scheme!r}. Use {valid}.")
     if not target.int4_kernels and asks_for_4_bits(recipe):
         raise QuantizationError(f"target={target.name!r} cannot run 4-bit weights. Use weight_bits=8.")
+    stated = (port.type for port in (*recipe.inputs.values(), *recipe.outputs.values()))
+    for refused in (dtype for dtype in (io_type, *stated) if dtype and dtype not in (target.port_types or (dtype,))):
+        raise QuantizationError(f"target={target.name!r} takes float or uint8 ports, not {refused}. Leave that out.")
     if target.takes_pixels and io_type not in ("uint8", "float"):
         raise QuantizationError(
             f"target={target.name!r} takes uint8 or float ports, not io={io_type!r}. Leave `io` out."
         )
-    if io_type not in ("float", *target.kernels):
+    if io_type not in ("float", *target.kernels, *(("uint8",) if target.is_gpu else ())):
         raise QuantizationError(f"target={target.name!r} cannot take io={io_type!r}. Use 'int8' or 'float'.")

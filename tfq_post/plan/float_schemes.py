@@ -7,7 +7,15 @@ import numpy as np
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Op, Use
 from tfq_post.ops.spec import Role
-from tfq_post.ops.table import float_inputs, has_role, layout_of, spec_of, weighted_slots
+from tfq_post.ops.table import (
+    float_inputs,
+    has_role,
+    is_table_lookup,
+    layout_of,
+    looks_up_rows,
+    spec_of,
+    weighted_slots,
+)
 from tfq_post.ops.targets import Target
 from tfq_post.ops.versions import MIXED_KERNELS, dequantize_version, kernel_version
 from tfq_post.plan.lstm import lstm_constants, lstm_refusal
@@ -28,6 +36,9 @@ def float_op_constants(
         return {}, ""
     if choice.weight_bits == 32 or has_role(op, Role.CUSTOM, Role.FAKE_QUANT) or spec_of(op).scale == "carries":
         return {}, ""
+    # The GPU cannot gather from float16. A table in 8 bits is looked up as it is stored.
+    if target.is_gpu and is_table_lookup(op):
+        return _as_lookup_table(op, choice)
     if choice.weight_bits == 16:
         return _halved(op)
     if has_role(op, Role.LSTM):
@@ -40,6 +51,8 @@ def float_op_constants(
     if not slots and weights.size < _WORTH_COMPRESSING:
         return {}, ""
     form, remark = _format(op, slot, choice, recipe, target)
+    if form.delivery == "expanded" and target.is_gpu:
+        return _halved(op)
     if form.delivery == "expanded" and target.version_caps:
         fitting = (form, replace(form, dtype="int8"), replace(form, dtype="int8", axis=None))
         allowed = [
@@ -54,6 +67,13 @@ def float_op_constants(
         known[id(weights.data), form] = StoredConstant(weight_params(weights, form), weights.values, form)
         release_pages()
     return {Use(op, slot): known[id(weights.data), form]}, remark
+
+
+def _as_lookup_table(op: Op, choice: Choice) -> tuple[dict[Use, StoredConstant], str]:
+    table, form = op.input(0), WeightFormat("int8", axis=0, delivery="expanded")
+    if choice.weight_bits > 8 or not looks_up_rows(op) or table.size < _WORTH_COMPRESSING:
+        return {}, ""
+    return {Use(op, 0): StoredConstant(weight_params(table, form), table.values, form)}, ""
 
 
 def _halved(op: Op) -> tuple[dict[Use, StoredConstant], str]:
@@ -90,4 +110,6 @@ def _format(op: Op, slot: int, choice: Choice, recipe: Recipe, target: Target) -
     hybrid = hybrid and not target.over_cap(op.kind, kernel_version(op, "float32", dtype, not per_tensor))
     # XNNPACK lacks the hybrid depthwise kernel, which takes six times as long as the float one.
     direct = hybrid and scheme in ("dynamic", "blockwise") and not (choice.kernel and layout_of(op) == "depthwise")
+    # A GPU computes a hybrid layer in float, and refuses to expand weights that have a scale for each channel.
+    direct = direct or (hybrid and target.is_gpu)
     return WeightFormat(dtype, None if per_tensor else axis, delivery="direct" if direct else "expanded"), remark

@@ -22,7 +22,7 @@ def port_types(model: Model, plan: Plan, recipe: Recipe) -> dict[Port, DataType]
             types[port] = "float"
         elif port in entries and (stated := entries[port].type):
             types[port] = stated
-        elif recipe.io is None and is_state(port, model, feedback):
+        elif recipe.io is None and not plan.target.port_types and is_state(port, model, feedback):
             # A conversion at every step would add its error to the state again and again.
             types[port] = cast(DataType, inside.dtype)
         else:

@@ -31,6 +31,7 @@ from tfq_post.report.records import Finding, Record
 from tfq_post.report.repair import describe_repair, repair_findings
 from tfq_post.report.report import Report
 from tfq_post.report.request import Request
+from tfq_post.report.runtime_findings import runtime_findings
 from tfq_post.report.tail import tail_findings
 from tfq_post.search.outcome import Selection
 from tfq_post.search.sensitivity import is_quick
@@ -102,7 +103,7 @@ def _record(run: Run, request: Request) -> Record:
         delegates=run.validation.delegates,
         multiply_adds=matrix_work(shipped),
         int8_share=int8_share(shipped),
-        expected_slowdown=None if request.target.static_shapes else slowdown(candidate.model, shipped),
+        expected_slowdown=slowdown(candidate.model, shipped) if request.target.runs_on_litert else None,
         repair=describe_repair(run.selection, comparison, run.overrides),
     )
     if not request.budget:
@@ -155,7 +156,7 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     if missing := next(iter(candidate.model.unrunnable), None):
         message = f"The interpreter lacks the custom op {missing.custom_code!r}: nothing from there on was run."
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")
-    yield from findings.runtime_findings(validation.runtimes)
+    yield from runtime_findings(validation.runtimes, request.target)
     yield from findings.cost_findings(report, request)
 
 

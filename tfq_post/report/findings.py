@@ -7,7 +7,6 @@ from tfq_post.data.holdout import Outlier
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import listed
 from tfq_post.evaluate.ports import Clash, Saturation, ScaleMismatch
-from tfq_post.evaluate.runtimes.trial import RuntimeResult
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.layers import Binding
 from tfq_post.report.records import Finding, Record
@@ -126,19 +125,6 @@ def export_findings(binding: Binding | None) -> Iterator[Finding]:
             f"The float export disagrees with Keras ({binding.export_sqnr:.1f} dB) before any quantization{layer}.",
             "Replace that layer, or check it for randomness and for ops that the converter approximates.",
         )
-
-
-def runtime_findings(results: Iterable[RuntimeResult]) -> Iterator[Finding]:
-    for check, usual, extra, needs_xnnpack, _ in results:
-        if usual is not None:
-            message = f"On {check.runtime} the file gives {check.sqnr:.1f} dB, against {usual:.1f} dB with XNNPACK."
-            yield Finding("runtime_disagrees", "warning", message, "Do not ship it for that runtime.")
-        if extra:
-            message = f"The file was not checked with {check.runtime}, which is not installed."
-            yield Finding("runtime_missing", "warning", message, f"Install tfq_post's [{extra}] extra.")
-        if needs_xnnpack:
-            message = "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them."
-            yield Finding("needs_xnnpack", "note", message, "For other runtimes use scheme='subchannel'.")
 
 
 def island_findings(report: Record) -> Iterator[Finding]:

@@ -82,7 +82,7 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
                 f"{pieces}; it leaves out {', '.join(taken.ops)}" if taken.ops else f"{pieces}, with every op",
             )
         elif taken.ops:
-            yield taken.delegate, f"too new for it, by its sources: {', '.join(taken.ops)}"
+            yield taken.delegate, f"by a table of what it takes, it leaves out {', '.join(taken.ops)}"
 
 
 def _budget_text(budget: Budget) -> str:

@@ -34,6 +34,9 @@ def levels_for(recipe: Recipe, target: Target) -> list[Precision]:
     levels = [WEIGHTS_8] if recipe.weight_bits == 4 else []
     if target.integer_only:
         return [*levels, INT16] if target.raises_to_int16 and recipe.scheme != "int16" else levels
+    # The GPU computes a dynamic layer in float, and takes only one scale for weights that an op expands.
+    if target.is_gpu:
+        return [*levels, DYNAMIC, FLOAT] if recipe.is_integer else [*levels, FLOAT]
     if recipe.scheme in ("int8", "int16"):
         return [*levels, DYNAMIC, WEIGHT_ONLY, FLOAT]
     return [*levels, WEIGHT_ONLY, FLOAT] if recipe.scheme == "dynamic" else [*levels, FLOAT]
@@ -48,7 +51,7 @@ class Ladder:
         # The lowest level with finer activations.
         self.finer = next((level for level in self.levels if level.activations), None)
         # The same for values of very unlike size, which a dynamic product would round to 8 bits after all.
-        self.unrounded = WEIGHT_ONLY if self.finer == DYNAMIC else self.finer
+        self.unrounded = WEIGHT_ONLY if self.finer == DYNAMIC and WEIGHT_ONLY in self.levels else self.finer
         self.groups = _by_shared_weights({name: space.layers[name] for name in space.free})
         self._choices = {level: space.choices(dict.fromkeys(space.free, level)) for level in self.levels}
 

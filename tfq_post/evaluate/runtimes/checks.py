@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tfq_post.evaluate.runtimes.compiled_model import on_compiled_model, on_gpu
 from tfq_post.evaluate.runtimes.micro import on_tflite_micro, on_vela
 from tfq_post.evaluate.runtimes.reference import on_reference_kernels
 from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
@@ -14,6 +15,10 @@ def check_runtimes(trial: RuntimeTrial, target: Target) -> Iterator[RuntimeResul
     # The wheel cannot run what only an NPU has a kernel for.
     on_micro = target.is_micro and not (target.accelerator and any(map(lacks_kernel, trial.written.model.ops())))
     yield on_tflite_micro(trial, target) if on_micro else on_reference_kernels(trial)
+    if target.runs_on_litert:
+        yield on_compiled_model(trial)
+    if target.is_gpu:
+        yield on_gpu(trial)
     if target.accelerator:
         yield on_vela(trial, target)
     if target.unverified_compiler:

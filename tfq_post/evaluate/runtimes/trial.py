@@ -30,6 +30,7 @@ class RuntimeResult(NamedTuple):
     missing_extra: str = ""
     needs_xnnpack: bool = False
     compiled: bytes | None = None
+    is_refused: bool = False  # the runtime cannot load or run the file
 
 
 class RuntimeTrial:

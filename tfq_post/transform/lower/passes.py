@@ -8,8 +8,11 @@ from tfq_post.ops.versions import lowest_version
 from tfq_post.plan.plan import Plan
 from tfq_post.transform.canonicalize.merge_reshapes import merge_reshapes
 from tfq_post.transform.lower.board_kernels import fit_board_kernels
+from tfq_post.transform.lower.gpu_kernels import fit_gpu_kernels
 from tfq_post.transform.lower.insert_conversions import add_io_adaptors, bridge_conversions, insert_conversions
+from tfq_post.transform.lower.integer_ports import retype_integer_ports
 from tfq_post.transform.lower.kernel_options import set_kernel_options
+from tfq_post.transform.lower.lookup_tables import look_up_stored_tables
 from tfq_post.transform.lower.name_tensors import name_tensors
 from tfq_post.transform.lower.order_ops import order_for_memory
 from tfq_post.transform.lower.quantize_constants import quantize_constants
@@ -36,8 +39,14 @@ def lower_for_shipping(source: Model, plan: Plan) -> Model:
         add_io_adaptors(entry.graph, original.graph)
         types = {(port.role, port.slot): dtype for port, dtype in plan.port_types.items() if port.graph == entry.graph}
         strip_io_adaptors(entry.graph, types)
+        if plan.target.is_litert_only:
+            retype_integer_ports(entry.graph, plan.target.port_types or ("bool", "int8", "int16"))
     bridge_conversions(model)
     fit_board_kernels(model, plan.target)
+    if plan.target.is_gpu:
+        look_up_stored_tables(model)
+        fit_gpu_kernels(model)
+        merge_reshapes(model)
     if plan.target.resets_lstm:
         reset_lstm_state(model)
     if plan.target.is_micro:

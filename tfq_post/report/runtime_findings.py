@@ -1,0 +1,47 @@
+"""What the runtimes that a target stands for made of the file."""
+
+from collections.abc import Iterable, Iterator
+
+from tfq_post.errors import listed
+from tfq_post.evaluate.runtimes.compiled_model import GPU
+from tfq_post.evaluate.runtimes.trial import RuntimeResult
+from tfq_post.ops.targets import Target
+from tfq_post.report.records import Finding
+
+
+def runtime_findings(results: Iterable[RuntimeResult], target: Target) -> Iterator[Finding]:
+    for result in results:
+        check, usual = result.check, result.xnnpack_sqnr
+        if usual is not None:
+            message = f"On {check.runtime} the file gives {check.sqnr:.1f} dB, against {usual:.1f} dB with XNNPACK."
+            yield Finding("runtime_disagrees", "warning", message, "Do not ship it for that runtime.")
+        if result.missing_extra:
+            message = f"The file was not checked with {check.runtime}, which is not installed."
+            yield Finding("runtime_missing", "warning", message, f"Install tfq_post's [{result.missing_extra}] extra.")
+        if result.needs_xnnpack:
+            message = (
+                "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them, and its GPU "
+                "accelerator aborts the process."
+            )
+            yield Finding("needs_xnnpack", "note", message, "Elsewhere use scheme='subchannel', or target='gpu'.")
+        if result.is_refused:
+            yield _refusal(result, target)
+        elif check.runtime == GPU:
+            yield from _gpu_findings(result)
+
+
+def _refusal(result: RuntimeResult, target: Target) -> Finding:
+    message = f"The file does not run on {result.check.runtime}: {result.check.detail}."
+    if target.is_litert_only:
+        return Finding("runtime_refuses", "warning", message, "Replace that layer, or use target='litert'.")
+    fix = "It runs on the Interpreter. For a fused LSTM, target='web' or 'gpu' writes the steps out."
+    return Finding("runtime_refuses", "note", message, fix)
+
+
+def _gpu_findings(result: RuntimeResult) -> Iterator[Finding]:
+    if result.check.cpu_ops:
+        message = f"The GPU does not take the whole file, and leaves these to the CPU: {listed(result.check.cpu_ops)}."
+        yield Finding("gpu_incomplete", "warning", message, "Replace those layers, or move them out of the model.")
+    if not result.check.verified:
+        message = "This host has no GPU or Vulkan driver, so the file was checked against a table, and not run on one."
+        yield Finding("gpu_not_run", "note", message, "Run it on your device, which may compute in float16.")

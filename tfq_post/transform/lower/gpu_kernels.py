@@ -1,0 +1,239 @@
+"""Exact rewrites of a finished graph into the shapes that LiteRT's GPU accelerator takes."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tfq_post.graph.model import Model, Op, Tensor, constant
+from tfq_post.graph.schema import make_options
+from tfq_post.graph.slicing import slices_of
+from tfq_post.ops.gpu import MOST_DIMENSIONS, SHAPE_CHANGING_MASKS, SPLITS
+from tfq_post.ops.spec import Axes
+from tfq_post.ops.table import is_conversion, rank, spec_of
+from tfq_post.transform.builder import Builder
+
+
+def fit_gpu_kernels(model: Model) -> None:
+    for graph in model.graphs:
+        read = {tensor for tensor, uses in graph.uses().items() if uses}
+        for rewrite in (partial(_as_slices, read=read), _without_unit_axes, _fitted):
+            graph.ops = [each for op in graph.ops for each in (rewrite(op) if _has_fixed_shapes(op) else [op])]
+
+
+def _has_fixed_shapes(op: Op) -> bool:
+    return not any(tensor.is_dynamic for tensor in op.operands + op.outputs)
+
+
+def _as_slices(op: Op, read: Collection[Tensor]) -> list[Op]:
+    """A slice for each part that is read, in place of a split that has too many dimensions or a part too many."""
+    if op.kind not in SPLITS or (all(part in read for part in op.outputs) and rank(op) <= MOST_DIMENSIONS):
+        return [op]
+    named_in = (spec_of(op).axes or Axes()).named_in
+    source = op.input(named_in == (0,))
+    axis = (op.input(named_in[0]).values.item() if named_in else op.option("axis")) % len(source.shape)
+    ops, start = [], [0] * len(source.shape)
+    for part in op.outputs:
+        shape = [*source.shape[:axis], part.shape[axis] if named_in else 1, *source.shape[axis + 1 :]]
+        if part in read:
+            build = Builder(Op(op.kind, op.inputs, [part], layers=op.layers))
+            _reshaped(build, _add(build, "SLICE", [source, list(start), shape], shape), part.shape)
+            ops += build.finish()
+        start[axis] += shape[axis]
+    return ops
+
+
+def _without_unit_axes(op: Op) -> list[Op]:
+    """An op in too many dimensions, between reshapes that leave out leading axes of one element."""
+    axes, extra = spec_of(op).axes, rank(op) - MOST_DIMENSIONS
+    if extra <= 0 or len(op.outputs) != 1 or not (axes or is_conversion(op) or op.kind == "TRANSPOSE"):
+        return [op]
+    build, inputs = Builder(op), list[Any]()
+    for slot, tensor in enumerate(op.operands):
+        if (shortened := _shortened(op, slot, extra)) is None:
+            return [op]
+        inputs.append(shortened if isinstance(shortened, list) else _reshaped(build, tensor, shortened))
+    if any(map(op.option, ("beginMask", "endMask", *SHAPE_CHANGING_MASKS))) or set(op.output.shape[:extra]) != {1}:
+        return [op]
+    if op.option("axis") is not None:
+        op.set_options(axis=op.option("axis") % rank(op) - extra)
+    _add(build, op.kind, inputs, op.output.shape[extra:], op.options)
+    return _finished(op, build)
+
+
+def _shortened(op: Op, slot: int, extra: int) -> tuple[int, ...] | list | None:
+    """An operand's shape without the first axes, or an integer argument's values. None if those axes matter."""
+    axes, tensor = spec_of(op).axes or Axes(named_in=(1,)), op.input(slot)
+    if slot not in axes.named_in + axes.listed_in:
+        return tensor.shape[-MOST_DIMENSIONS:] if set(tensor.shape[:-MOST_DIMENSIONS]) <= {1} else None
+    if not tensor.is_constant:
+        return None
+    if slot in axes.listed_in:
+        return tensor.values[extra:].tolist()
+    named = (np.ravel(tensor.values) % rank(op) - extra).tolist()
+    if op.kind == "TRANSPOSE":
+        return named[extra:] if min(named[extra:]) >= 0 else None
+    return named if min(named) >= 0 else None
+
+
+def _fitted(op: Op) -> list[Op]:
+    if op.kind not in _REWRITES:
+        return [op]
+    _REWRITES[op.kind](op, build := Builder(op))
+    return _finished(op, build)
+
+
+def _finished(op: Op, build: Builder) -> list[Op]:
+    if not build.ops:
+        return [op]
+    if build.ops[-1].output.shape != op.output.shape:
+        _reshaped(build, build.ops[-1].output, op.output.shape)
+    # The plan's reasons go by the op.
+    next((each for each in build.ops if each.kind != "RESHAPE"), build.ops[0]).uid = op.uid
+    return build.finish()
+
+
+def _add(build: Builder, kind: str, inputs: Sequence[Any], shape: Sequence[int], options: Any = None) -> Tensor:
+    """The result is stored as the old op's is. A list among the inputs becomes an int32 constant."""
+    operands = [build.constant(each, "int32") if isinstance(each, list) else each for each in inputs]
+    result = build.add(kind, *operands, shape=shape, dtype=build.old.output.dtype)
+    build.ops[-1].options = options
+    return result
+
+
+def _reshaped(build: Builder, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == tuple(shape):
+        return tensor
+    if tensor.is_constant:
+        return tensor.derive("reshaped", shape=tuple(shape), signature=None, data=tensor.values.reshape(shape))
+    result = _add(build, "RESHAPE", [tensor, list(shape)], shape)
+    result.dtype, result.params = tensor.dtype, tensor.params
+    return result
+
+
+def _slice(op: Op, build: Builder) -> None:
+    """As a plain slice in four dimensions, with reshapes for the axes that it adds or drops."""
+    source, slices = op.input(0), slices_of(op)
+    if slices is None or len(source.shape) > MOST_DIMENSIONS:
+        return
+    backwards = [axis for axis, each in enumerate(slices) if each.step < 0]
+    if len(source.shape) > 2 and not backwards and not any(map(op.option, SHAPE_CHANGING_MASKS)):
+        return
+    missing = MOST_DIMENSIONS - len(source.shape)
+    rising = [range(1)] * missing + [each[::-1] if each.step < 0 else each for each in slices]
+    bounds = [[each[0] for each in rising], [each[-1] + 1 for each in rising], [each.step for each in rising]]
+    shape, deep = list(map(len, rising)), _reshaped(build, source, (1,) * missing + source.shape)
+    value = _add(build, "STRIDED_SLICE", [deep, *bounds], shape, make_options("StridedSlice"))
+    for axis in backwards:
+        value = _add(build, "REVERSE_V2", [value, [missing + axis]], shape)
+
+
+def _pad(op: Op, build: Builder) -> None:
+    source, widths = op.operands[:2]
+    if len(source.shape) < 3 and widths.is_constant:
+        ones = (1,) * (MOST_DIMENSIONS - len(source.shape))
+        inputs = [_reshaped(build, source, ones + source.shape), [[0, 0]] * len(ones) + widths.values.tolist()]
+        _add(build, op.kind, inputs + op.inputs[2:], ones + op.output.shape, op.options)
+
+
+def _gather(op: Op, build: Builder) -> None:
+    table, indices = op.operands
+    if op.option("batchDims") or (len(indices.shape) == 1 and indices.dtype == "int32"):
+        return
+    if indices.is_constant:
+        indices = constant(indices.name, indices.values, "int32")
+    elif indices.dtype != "int32":
+        return
+    axis = op.option("axis", 0) % len(table.shape)
+    shape = (*table.shape[:axis], indices.size, *table.shape[axis + 1 :])
+    _add(build, op.kind, [table, _reshaped(build, indices, (indices.size,))], shape, op.options)
+
+
+def _tiled(build: Builder, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    aligned = _reshaped(build, tensor, (1,) * (len(shape) - len(tensor.shape)) + tensor.shape)
+    if aligned.shape == shape:
+        return aligned
+    result = _add(build, "TILE", [aligned, np.floor_divide(shape, aligned.shape).tolist()], shape)
+    result.dtype, result.params = tensor.dtype, tensor.params
+    return result
+
+
+def _transpose_conv(op: Op, build: Builder) -> None:
+    """The activation becomes an op of its own. An integer output's range often is the whole clamp already."""
+    activation, params = op.activation, op.output.params
+    if activation == "NONE":
+        return
+    clamps_anyway = params and op.clamp and (params.quantize(op.clamp) == params.quantize(params.range)).all()
+    op.set_options(fusedActivationFunction=0)
+    value = _add(build, op.kind, op.inputs, op.output.shape, op.options)
+    if not clamps_anyway:
+        _add(build, activation, [value], op.output.shape)
+
+
+def _l2_normalization(op: Op, build: Builder) -> None:
+    """x * rsqrt(max(sum(x^2), 1e-12)). Having no int8 kernel here, the op is float."""
+    source = op.input(0)
+    total = _over_last_axis(build, "SUM", build.add("MUL", source, source))
+    root = build.add("RSQRT", build.add("MAXIMUM", total, 1e-12, shape=total.shape), shape=total.shape)
+    build.add("MUL", source, root)
+
+
+def _log_softmax(op: Op, build: Builder) -> None:
+    """z - log(sum(exp(z))), where z = x - max(x). This op is float too."""
+    shifted = build.add("SUB", op.input(0), _over_last_axis(build, "REDUCE_MAX", op.input(0)))
+    total = _over_last_axis(build, "SUM", build.add("EXP", shifted))
+    build.add("SUB", shifted, build.add("LOG", total, shape=total.shape))
+
+
+def _over_last_axis(build: Builder, kind: str, tensor: Tensor) -> Tensor:
+    axis = build.constant([len(tensor.shape) - 1], "int32")
+    return build.add(kind, tensor, axis, shape=(*tensor.shape[:-1], 1), keepDims=True)
+
+
+def _dense(op: Op, build: Builder) -> None:
+    """The accelerator gives wrong numbers where the op flattens its input itself."""
+    source, width = op.input(0), op.input(1).shape[-1]
+    if source.shape[-1:] != (width,):
+        rows = _reshaped(build, source, (source.size // width, width))
+        _add(build, op.kind, [rows, *op.inputs[1:]], op.output.shape, op.options)
+
+
+def _pack(op: Op, build: Builder) -> None:
+    """A concatenation, since PACK aborts if it is given one tensor twice."""
+    if len(set(op.operands)) < len(op.operands):
+        axis = op.option("axis") % len(op.output.shape)
+        shape = [1 if each == axis else size for each, size in enumerate(op.output.shape)]
+        parts = [_reshaped(build, tensor, shape) for tensor in op.operands]
+        _add(build, "CONCATENATION", parts, op.output.shape, make_options("Concatenation", axis=axis))
+
+
+def _batch_matmul(op: Op, build: Builder) -> None:
+    """The accelerator broadcasts neither operand."""
+    batch = op.output.shape[:-2]
+    if any(tensor.shape[:-2] != batch and not tensor.is_constant for tensor in op.operands):
+        inputs = [_tiled(build, tensor, batch + tensor.shape[-2:]) for tensor in op.operands]
+        _add(build, op.kind, inputs, op.output.shape, op.options)
+
+
+def _as_reshape(op: Op, build: Builder) -> None:
+    _add(build, "RESHAPE", [op.input(0), list(op.output.shape)], op.output.shape)
+
+
+_REWRITES: dict[str, Callable[[Op, Builder], object]] = {
+    "SLICE": _slice,
+    "STRIDED_SLICE": _slice,
+    "PAD": _pad,
+    "PADV2": _pad,
+    "MIRROR_PAD": _pad,
+    "GATHER": _gather,
+    "BROADCAST_TO": lambda op, build: _tiled(build, op.input(0), op.output.shape),
+    "BATCH_MATMUL": _batch_matmul,
+    "TRANSPOSE_CONV": _transpose_conv,
+    "L2_NORMALIZATION": _l2_normalization,
+    "LOG_SOFTMAX": _log_softmax,
+    "FULLY_CONNECTED": _dense,
+    "PACK": _pack,
+    "SQUEEZE": _as_reshape,
+    "EXPAND_DIMS": _as_reshape,
+}
