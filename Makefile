@@ -2,14 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
+OTHER_RUNTIMES := .runtimes/vulkan/installed .runtimes/tflite-2.14/installed examples/web/node_modules
 
-.PHONY: example test test-oldest lint examples packaging
+.PHONY: example test runtimes test-runtimes test-oldest lint examples packaging
 
 example: .venv/installed
 	$(BIN)/python examples/keras/digits.py
 
 test: .venv/installed
 	$(BIN)/pytest -n 2
+
+# Every case on the GPU accelerator, LiteRT.js and tflite-runtime. Once they are installed, `make test` runs a few.
+test-runtimes: .venv/installed runtimes
+	RUNTIMES=all $(BIN)/pytest -n 2 tests/runtimes
+
+runtimes: $(OTHER_RUNTIMES)
 
 # The Keras tests on the oldest TensorFlow and Keras that pyproject.toml allows, in a venv of their own.
 test-oldest: $(OLDEST)/installed
@@ -40,4 +47,18 @@ $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --editable ".[dev]" \
 		$$(sed -nE 's/^ *"(keras|tensorflow)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
+	touch $@
+
+.runtimes/vulkan/installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge mesa-lavapipe
+	touch $@
+
+# Its wheels end at Python 3.11.
+.runtimes/tflite-2.14/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet tflite-runtime==2.14.0 "numpy<2"
+	touch $@
+
+examples/web/node_modules: examples/web/package.json
+	cd examples/web && npm install --silent --no-package-lock
 	touch $@

@@ -9,6 +9,7 @@ from graphs import Net, codes_of, mlp, quantize, run, small_cnn, sqnr
 
 from tfq_post import QuantizationError
 from tfq_post.cli import main
+from tfq_post.graph import metadata
 from tfq_post.graph.metadata import DESCRIPTION, add_metadata, stated_normalization
 from tfq_post.graph.read import read_model
 from tfq_post.graph.write import write_model
@@ -94,7 +95,7 @@ def test_the_report_says_where_the_delegates_stop():
     report = quantize(net.content(net.dense(y, 4)), net.data(), weight_bits=4).report
     xnnpack, gpu, nnapi = report.delegates
     assert (xnnpack.pieces, xnnpack.ops) == (2, ["int8 LOG_SOFTMAX (1)"])
-    assert gpu.ops == nnapi.ops == ["FULLY_CONNECTED v10 (2)"]
+    assert (gpu.ops, nnapi.ops) == (["LOG_SOFTMAX (1)"], ["FULLY_CONNECTED v10 (2)"])
     assert "2 pieces; it leaves out int8 LOG_SOFTMAX" in str(report)
     plain = quantize(*mlp()).report.delegates
     assert [(own.pieces, own.ops) for own in plain] == [
@@ -104,6 +105,20 @@ def test_the_report_says_where_the_delegates_stop():
     ]
 
 
-@pytest.mark.parametrize(("options", "release"), [({}, b"1.14.0"), ({"weight_bits": 4}, b"2.11.0")])
+@pytest.mark.parametrize(("options", "release"), [({}, b"1.14.0"), ({"weight_bits": 4}, b"2.20.0")])
 def test_the_least_runtime_is_written(options, release):
     assert read_model(quantize(*mlp(), **options).content).metadata["min_runtime_version"] == release.ljust(16, b"\0")
+
+
+def test_labels_of_class_numbers_name_values_and_labels_of_scores_name_an_axis():
+    def file_type(content):
+        (port,) = metadata._ports(metadata._root(read_model(content).metadata[DESCRIPTION]), metadata._OUTPUTS)
+        return [metadata._byte(file, 2) for file in metadata._tables(port, metadata._FILES)]
+
+    net = Net()
+    scores = net.dense(net.input(1, 8), len(LABELS))
+    by_axis = quantize(net.content(scores), net.data(), labels=LABELS).content
+    number = net.op("ARG_MAX", scores, 1, table="ArgMax", outputType=2, types=["int32"])
+    by_value = quantize(net.content(number), net.data(), labels=LABELS).content
+    # TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS, in the schema.
+    assert (file_type(by_axis), file_type(by_value)) == ([2], [3])

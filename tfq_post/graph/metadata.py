@@ -9,7 +9,8 @@ import flatbuffers
 import numpy as np
 from flatbuffers.table import Table
 
-from tfq_post.graph.model import Graph, Model
+from tfq_post.graph.model import Graph, Model, Tensor
+from tfq_post.graph.schema import DETECTION_POSTPROCESS
 
 # These describe the float file's op order or memory layout.
 _OUTDATED = (
@@ -28,7 +29,9 @@ _MAX, _MIN = 0, 1
 _FILE_TYPE = 2
 _MOST_FIELDS = 16
 # Values of its unions and enums.
-_FEATURE, _IMAGE, _NORMALIZATION, _AXIS_LABELS = 1, 2, 1, 2
+_FEATURE, _IMAGE, _NORMALIZATION = 1, 2, 1
+_AXIS_LABELS, _VALUE_LABELS = 2, 3  # a name for each position along the last axis, or for each value
+_INTEGERS = ("int32", "int64")
 _COLOUR_SPACES = {3: 1, 1: 2}  # by channels
 _UNREADABLE = (struct.error, TypeError, ValueError, IndexError)  # not in the schema, so it says nothing of the tensors
 
@@ -74,9 +77,19 @@ def describes_an_image(model: Model) -> bool:
 
 
 def labelled_outputs(graph: Graph, count: int) -> list[int]:
-    """Those with a score for each label, or else one that gives a class's number."""
-    scores = [i for i, tensor in enumerate(graph.outputs) if tensor.shape[-1:] == (count,)]
-    return scores or [i for i, tensor in enumerate(graph.outputs) if tensor.dtype in ("int32", "int64")][:1]
+    """A detector's class numbers, or those with a score for each label, or else one that gives a class's number."""
+    numbers = _detected_classes(graph)
+    scores = [i for i, tensor in enumerate(graph.outputs) if _has_scores(tensor, graph, count)]
+    integers = [i for i, tensor in enumerate(graph.outputs) if tensor.dtype in _INTEGERS]
+    return [i for i, tensor in enumerate(graph.outputs) if tensor in numbers] or scores or integers[:1]
+
+
+def _detected_classes(graph: Graph) -> list[Tensor]:
+    return [op.outputs[1] for op in graph.ops if op.custom_code == DETECTION_POSTPROCESS]
+
+
+def _has_scores(output: Tensor, graph: Graph, count: int) -> bool:
+    return output.shape[-1:] == (count,) and output.dtype not in _INTEGERS and output not in _detected_classes(graph)
 
 
 def add_metadata(model: Model, labels: Sequence[str] | None, normalization: Normalization | None) -> None:
@@ -93,10 +106,10 @@ def add_metadata(model: Model, labels: Sequence[str] | None, normalization: Norm
             if field == _INPUTS and position == 0 and normalization:
                 fields |= writer.normalized(normalization, tensor.shape, tensor.is_float)
             if field == _OUTPUTS and labels and position in labelled_outputs(graph, len(labels)):
-                file = writer.table({_NAME: writer.text(LABELS_FILE)}, {_FILE_TYPE: _AXIS_LABELS})
-                others = [
-                    each for each in (_tables(port, _FILES) if port else ()) if _byte(each, _FILE_TYPE) != _AXIS_LABELS
-                ]
+                kind = _AXIS_LABELS if _has_scores(tensor, graph, len(labels)) else _VALUE_LABELS
+                file = writer.table({_NAME: writer.text(LABELS_FILE)}, {_FILE_TYPE: kind})
+                files = _tables(port, _FILES) if port else ()
+                others = [each for each in files if _byte(each, _FILE_TYPE) not in (_AXIS_LABELS, _VALUE_LABELS)]
                 fields[_FILES] = writer.tables([file, *map(writer.kept, others)])
             described.append(writer.table(fields))
         sides[field] = writer.tables(described)

@@ -41,6 +41,9 @@ def make_options(table: str, **fields: Any) -> Any:
     return getattr(fb, f"{table}OptionsT")(**fields)
 
 
+DETECTION_POSTPROCESS = "TFLite_Detection_PostProcess"  # a custom op, which gives boxes, classes, scores and a count
+
+
 def kinds(names: str) -> frozenset[str]:
     """A set of op names, from text."""
     return frozenset(names.split())

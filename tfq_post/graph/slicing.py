@@ -1,4 +1,4 @@
-"""Reading which elements a slice op takes."""
+"""Reading which elements a STRIDED_SLICE takes."""
 
 from tfq_post.graph.model import Op
 
@@ -8,15 +8,12 @@ def slices_of(op: Op) -> list[range] | None:
     if not all(tensor.is_constant for tensor in op.operands[1:]) or op.option("offset"):
         return None
     shape, arguments = op.input(0).shape, [tensor.values.tolist() for tensor in op.operands[1:]]
-    if op.kind == "SLICE":
-        cuts = [slice(start, None if size < 0 else start + size) for start, size in zip(*arguments)]
-    else:
-        cuts = _strided(op, list(zip(*arguments)))
+    cuts = _cuts(op, list(zip(*arguments)))
     taken = [range(size)[cut] for size, cut in zip(shape, cuts + [slice(None)] * len(shape))]
     return taken if all(taken) else None
 
 
-def _strided(op: Op, entries: list[tuple[int, int, int]]) -> list[slice]:
+def _cuts(op: Op, entries: list[tuple[int, int, int]]) -> list[slice]:
     def is_set(mask: str, position: int) -> bool:
         return bool(op.option(mask, 0) >> position & 1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from tfq_post.graph.model import Model, Op, Tensor
-from tfq_post.graph.schema import kinds
+from tfq_post.graph.schema import SAME, kinds
 from tfq_post.ops.table import rank, spec_of
 
 OPS = kinds(
@@ -30,10 +30,30 @@ VERSION_CAPS = {
 }
 # These it takes in int8, and gets wrong.
 WRONG_IN_INT8 = kinds("EMBEDDING_LOOKUP")
+# It has no 16-bit arithmetic, but hands such values on as plain integers.
+_MOVES_INT16 = kinds(
+    """ABS CONCATENATION GATHER MAXIMUM MINIMUM PACK REDUCE_MAX REDUCE_MIN RESHAPE REVERSE_V2 SELECT_V2 SLICE
+    STRIDED_SLICE TILE TRANSPOSE"""
+)
 MOST_DIMENSIONS = 4
-NEEDS_3_DIMENSIONS = kinds("MIRROR_PAD PAD PADV2 SLICE STRIDED_SLICE")
+NEEDS_3_DIMENSIONS = kinds("MIRROR_PAD PAD PADV2 STRIDED_SLICE")
 SPLITS = kinds("SPLIT SPLIT_V UNPACK")
 SHAPE_CHANGING_MASKS = ("shrinkAxisMask", "newAxisMask", "ellipsisMask")
+
+
+def is_strided_pointwise(op: Op) -> bool:
+    """Whether it is a 1x1 conv with a stride and quantized weights."""
+    if op.kind != "CONV_2D" or not op.input(1).params:
+        return False
+    return op.input(1).shape[1:3] == (1, 1) and (op.option("strideH"), op.option("strideW")) != (1, 1)
+
+
+def is_padded_wrongly(op: Op) -> bool:
+    """The accelerator works out a transpose conv's padding as for a conv, which is right only for some sizes."""
+    if op.kind != "TRANSPOSE_CONV" or op.option("padding") != SAME:
+        return False
+    axes = zip(op.input(2).shape[1:3], op.input(1).shape[1:3], (op.option("strideH"), op.option("strideW")))
+    return any(max(taps - 1 - (size - 1) % step, 0) // 2 != max(taps - step, 0) // 2 for size, taps, step in axes)
 
 
 def refusals(model: Model) -> Iterator[tuple[Op, str]]:
@@ -52,9 +72,12 @@ def _refusal(op: Op, expanded: Collection[Tensor]) -> str | None:
     if op.kind not in OPS:
         return op.label
     if any(tensor.params and tensor.params.block for tensor in tensors):
-        return f"blockwise {op.kind}, which aborts the process"
-    if any(tensor.dtype == "int16" and tensor.params for tensor in tensors):
+        return f"blockwise {op.kind}, which can abort the process"
+    in_int16 = [tensor for tensor in tensors if tensor.dtype == "int16" and tensor.params]
+    if in_int16 and (op.kind not in _MOVES_INT16 or any(tensor.is_constant for tensor in in_int16)):
         return f"int16 {op.kind}"
+    if op.kind == "DEQUANTIZE" and op.version > VERSION_CAPS[op.kind] and op.input(0).is_constant:
+        return f"{op.kind} v{op.version}, which can abort the process"
     if op.version > VERSION_CAPS.get(op.kind, op.version):
         return f"{op.kind} v{op.version}"
     if rank(op) > MOST_DIMENSIONS:
@@ -85,6 +108,12 @@ def _broken_rule(op: Op, expanded: Collection[Tensor]) -> str | None:
         return "of one tensor twice, which aborts the process"
     if op.kind == "BATCH_MATMUL" and len({t.shape[:-2] for t in op.operands if not t.is_constant}) > 1:
         return "that broadcasts"
+    if is_strided_pointwise(op):
+        return "of 1x1 with a stride, which gives wrong numbers"
+    if is_padded_wrongly(op):
+        return "on a size that its stride does not divide, which gives wrong numbers"
+    if op.kind == "DEPTHWISE_CONV_2D" and op.input(1).shape[1:3] == (1, 1) and op.option("depthMultiplier") > 1:
+        return "of 1x1 with a depth multiplier, which gives wrong numbers"
     if op.kind == "SOFTMAX" and op.option("beta") != 1:
         return "with a beta"
     if op.kind == "MIRROR_PAD" and op.option("mode"):

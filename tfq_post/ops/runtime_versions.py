@@ -2,7 +2,8 @@
 
 import re
 
-from tfq_post.graph.model import Model
+from tfq_post.graph.model import Model, Op
+from tfq_post.ops.table import spec_of
 
 # The first with int8 kernels. What came earlier counts as this too.
 _EARLIEST = (1, 14)
@@ -38,6 +39,20 @@ _RELEASES = {
     (2, 20): "DYNAMIC_UPDATE_SLICE:4",
     (2, 21): "EQUAL:5 NOT_EQUAL:4 SQRT:2",
 }
+# Kernels that came later than their op's version says, each with the first release on which it was seen to work.
+# They go by the op, the type of its quantized operands, and the form of its weights if that matters.
+_LATER_KERNELS = {
+    ("FULLY_CONNECTED", "int8", "int4 by channel"): (2, 20),
+    ("FULLY_CONNECTED", "int16", "int8 by channel"): (2, 20),
+    ("FULLY_CONNECTED", "int16", "int4 by channel"): (2, 20),
+    ("FULLY_CONNECTED", "float32", "int4 by channel"): (2, 20),
+    ("FULLY_CONNECTED", "float32", "int4 by block"): (2, 22),
+    ("EMBEDDING_LOOKUP", "float32", "int8 by channel"): (2, 20),
+    ("GELU", "int16", ""): (2, 20),
+    **{(kind, "int16", ""): (2, 22) for kind in ("DIV", "EMBEDDING_LOOKUP", "GREATER", "LESS_EQUAL", "TILE")},
+    **{(kind, "uint8", ""): (2, 22) for kind in ("DYNAMIC_UPDATE_SLICE", "FILL")},
+    ("DIV", "int8", ""): (2, 22),
+}
 _KEY, _STORED_BYTES = "min_runtime_version", 16
 
 
@@ -46,6 +61,16 @@ def stamp_runtime_version(model: Model) -> None:
     versions = {op.kind: op.version for op in sorted(model.ops(), key=lambda op: op.version)}
     entries = ((release, *entry.partition(":")[::2]) for release, text in _RELEASES.items() for entry in text.split())
     needed = [(*release, 0) for release, kind, least in entries if versions.get(kind, 0) >= int(least or 1)]
+    needed += [(*release, 0) for op in model.ops() if (release := _LATER_KERNELS.get(_kernel_of(op)))]
     stated = tuple(map(int, re.findall(rb"\d{1,3}", model.metadata.get(_KEY, b""))[:3]))
     text = ".".join(map(str, max((*_EARLIEST, 0), stated, *needed)))
     model.metadata[_KEY] = text.encode().ljust(_STORED_BYTES, b"\0")
+
+
+def _kernel_of(op: Op) -> tuple[str, str, str]:
+    dtype = next((tensor.dtype for tensor in op.outputs + op.operands if tensor.params or tensor.is_float), "")
+    has_weights = spec_of(op).weighted or (spec_of(op).matrix and dtype == "float32")
+    params = op.input(1).params if has_weights else None
+    if params is None or params.scale.size == 1:
+        return op.kind, dtype, ""
+    return op.kind, dtype, f"{params.dtype} by {'block' if params.block else 'channel'}"

@@ -12,7 +12,6 @@ from tfq_post.graph.schema import OP_CODES, VALID
 from tfq_post.ops.spec import Axes, Commutes, OpSpec, Role, Weighted
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-DETECTION_POSTPROCESS = "TFLite_Detection_PostProcess"  # a custom op, which gives boxes, classes, scores and a count
 
 
 def rank(op: Op) -> int:

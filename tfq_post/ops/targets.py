@@ -144,7 +144,13 @@ LITERT = Target(
     _INT4 | {("FULLY_CONNECTED", "int16")},
 )
 MEDIAPIPE = replace(LITERT, name="mediapipe", takes_pixels=True)
-WEB = replace(LITERT, name="web", port_types=("float", "uint8", "int32"))
+WEB = replace(
+    LITERT,
+    name="web",
+    # LiteRT.js runs this kernel, and writes nothing.
+    kernels={**LITERT.kernels, "uint8": _litert("uint8") - {"DYNAMIC_UPDATE_SLICE"}},
+    port_types=("float", "uint8", "int32"),
+)
 GPU = Target(
     "gpu",
     ("int8", "dynamic", "weight_only", "float16"),

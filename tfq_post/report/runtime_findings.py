@@ -21,7 +21,7 @@ def runtime_findings(results: Iterable[RuntimeResult], target: Target) -> Iterat
         if result.needs_xnnpack:
             message = (
                 "Blockwise weights need XNNPACK: LiteRT's reference kernels give wrong numbers for them, and its GPU "
-                "accelerator aborts the process."
+                "accelerator can abort the process."
             )
             yield Finding("needs_xnnpack", "note", message, "Elsewhere use scheme='subchannel', or target='gpu'.")
         if result.is_refused:

@@ -14,7 +14,7 @@ from tfq_post.runtime.compiled_model import Job, run_job
 
 CPU, GPU = "CompiledModel", "GPU"
 # Multiply-adds. On the CPU the kernels are XNNPACK's again, and a GPU may be a software driver.
-_CPU_WORK, _GPU_WORK = 5e7, 2e9
+_CPU_WORK, _GPU_WORK = 5e7, 1e9
 
 
 def on_compiled_model(trial: RuntimeTrial) -> RuntimeResult:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tfq_post.graph.model import Model, Op, Tensor, constant
-from tfq_post.graph.schema import make_options
+from tfq_post.graph.schema import VALID, make_options
 from tfq_post.graph.slicing import slices_of
-from tfq_post.ops.gpu import MOST_DIMENSIONS, SHAPE_CHANGING_MASKS, SPLITS
+from tfq_post.ops.gpu import MOST_DIMENSIONS, SHAPE_CHANGING_MASKS, SPLITS, is_padded_wrongly, is_strided_pointwise
 from tfq_post.ops.spec import Axes
 from tfq_post.ops.table import is_conversion, rank, spec_of
 from tfq_post.transform.builder import Builder
@@ -90,7 +90,7 @@ def _finished(op: Op, build: Builder) -> list[Op]:
     if build.ops[-1].output.shape != op.output.shape:
         _reshaped(build, build.ops[-1].output, op.output.shape)
     # The plan's reasons go by the op.
-    next((each for each in build.ops if each.kind != "RESHAPE"), build.ops[0]).uid = op.uid
+    next((each for each in build.ops if each.kind == op.kind), build.ops[-1]).uid = op.uid
     return build.finish()
 
 
@@ -112,7 +112,7 @@ def _reshaped(build: Builder, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
-def _slice(op: Op, build: Builder) -> None:
+def _strided_slice(op: Op, build: Builder) -> None:
     """As a plain slice in four dimensions, with reshapes for the axes that it adds or drops."""
     source, slices = op.input(0), slices_of(op)
     if slices is None or len(source.shape) > MOST_DIMENSIONS:
@@ -160,15 +160,24 @@ def _tiled(build: Builder, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _transpose_conv(op: Op, build: Builder) -> None:
-    """The activation becomes an op of its own. An integer output's range often is the whole clamp already."""
-    activation, params = op.activation, op.output.params
-    if activation == "NONE":
+    """A slice takes the place of padding that would go wrong, and the activation becomes an op of its own."""
+    activation, params, shape = op.activation, op.output.params, op.output.shape
+    taps, strides = np.array(op.input(1).shape[1:3]), np.array([op.option("strideH"), op.option("strideW")])
+    crops = is_padded_wrongly(op) and (taps >= strides).all()
+    if activation == "NONE" and not crops:
         return
+    # An integer output's range often is the whole clamp already.
     clamps_anyway = params and op.clamp and (params.quantize(op.clamp) == params.quantize(params.range)).all()
     op.set_options(fusedActivationFunction=0)
-    value = _add(build, op.kind, op.inputs, op.output.shape, op.options)
-    if not clamps_anyway:
-        _add(build, activation, [value], op.output.shape)
+    if crops:
+        op.set_options(padding=VALID)
+        whole = [shape[0], *(shape[1:3] + taps - strides).tolist(), shape[3]]
+        value = _add(build, op.kind, [whole, *op.inputs[1:]], whole, op.options)
+        value = _add(build, "SLICE", [value, [0, *((taps - strides) // 2).tolist(), 0], list(shape)], shape)
+    else:
+        value = _add(build, op.kind, op.inputs, shape, op.options)
+    if activation != "NONE" and not clamps_anyway:
+        _add(build, activation, [value], shape)
 
 
 def _l2_normalization(op: Op, build: Builder) -> None:
@@ -199,6 +208,17 @@ def _dense(op: Op, build: Builder) -> None:
         _add(build, op.kind, [rows, *op.inputs[1:]], op.output.shape, op.options)
 
 
+def _conv(op: Op, build: Builder) -> None:
+    """A slice takes the stride of a 1x1 conv, which the accelerator gets wrong if the weights are quantized."""
+    if is_strided_pointwise(op):
+        source, strides = op.input(0), [1, op.option("strideH"), op.option("strideW"), 1]
+        inputs, shape = [source, [0] * 4, list(source.shape), strides], (*op.output.shape[:3], source.shape[3])
+        taken = _add(build, "STRIDED_SLICE", inputs, shape, make_options("StridedSlice"))
+        taken.dtype, taken.params = source.dtype, source.params
+        op.set_options(strideH=1, strideW=1)
+        _add(build, op.kind, [taken, *op.inputs[1:]], op.output.shape, op.options)
+
+
 def _pack(op: Op, build: Builder) -> None:
     """A concatenation, since PACK aborts if it is given one tensor twice."""
     if len(set(op.operands)) < len(op.operands):
@@ -221,8 +241,7 @@ def _as_reshape(op: Op, build: Builder) -> None:
 
 
 _REWRITES: dict[str, Callable[[Op, Builder], object]] = {
-    "SLICE": _slice,
-    "STRIDED_SLICE": _slice,
+    "STRIDED_SLICE": _strided_slice,
     "PAD": _pad,
     "PADV2": _pad,
     "MIRROR_PAD": _pad,
@@ -233,6 +252,7 @@ _REWRITES: dict[str, Callable[[Op, Builder], object]] = {
     "L2_NORMALIZATION": _l2_normalization,
     "LOG_SOFTMAX": _log_softmax,
     "FULLY_CONNECTED": _dense,
+    "CONV_2D": _conv,
     "PACK": _pack,
     "SQUEEZE": _as_reshape,
     "EXPAND_DIMS": _as_reshape,

@@ -1,0 +1,43 @@
+"""The stamp `min_runtime_version`, against tflite-runtime 2.14."""
+
+import op_cases
+from graphs import quantize
+from others import IS_THOROUGH, agrees, needs_old_runtime, on_old_runtime, some
+
+from tfq_post.graph.read import read_model
+from tfq_post.ops.table import OPS
+
+TYPES = [{"scheme": scheme} for scheme in ("int8", "uint8", "int16")]
+WEIGHTS = [
+    {"weight_bits": 4},
+    {"weight_bits": 4, "per_tensor_dense": True},
+    {"weight_bits": 4, "scheme": "int16"},
+    {"scheme": "float16"},
+    *({"scheme": scheme, "weight_bits": bits} for scheme in ("dynamic", "weight_only") for bits in (4, 8)),
+]
+
+
+def stamp(content):
+    return tuple(map(int, read_model(content).metadata["min_runtime_version"].rstrip(b"\0").split(b".")))
+
+
+def test_4_bit_dense_by_channel_is_stamped_later_than_its_op_version():
+    content, x = op_cases.build("FULLY_CONNECTED", 12)
+    by_channel, whole = (
+        quantize(content, x, weight_bits=4, per_tensor_dense=each, tune=False) for each in (False, True)
+    )
+    assert stamp(whole.content) == (2, 11, 0) and stamp(by_channel.content) > (2, 14, 0)
+
+
+@needs_old_runtime
+def test_a_file_runs_on_2_14_just_if_its_stamp_says_so(tmp_path):
+    cases = {}
+    for kind in some(op_cases.CASES, quick=["FULLY_CONNECTED", "DIV"]):
+        content, x = op_cases.build(kind, 12)
+        variants = TYPES + WEIGHTS if OPS[kind].weighted else TYPES if IS_THOROUGH else TYPES[:1]
+        for number, options in enumerate(variants):
+            cases[f"{kind}-{number}"] = quantize(content, x, tune=False, repair=False, **options).content, x
+    results = on_old_runtime(cases, tmp_path)
+    runs = {name: not isinstance(got, str) and agrees(*cases[name], got) for name, got in results.items()}
+    assert runs == {name: stamp(content) <= (2, 14, 0) for name, (content, _) in cases.items()}
+    assert set(runs.values()) == {False, True}
