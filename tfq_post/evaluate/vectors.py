@@ -1,6 +1,7 @@
 """Inputs and the outputs that they must give, as a file stores them, for a board to check itself with."""
 
 import numbers
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tfq_post.data.samples import Interface, Sample, encode, restarted, sequences_of
-from tfq_post.errors import QuantizationError
+from tfq_post.errors import QuantizationError, QuantizationWarning
 from tfq_post.evaluate.arena import ample_arena
 from tfq_post.evaluate.runner import Runner
-from tfq_post.graph.model import Model
+from tfq_post.graph.model import Model, Tensor
 from tfq_post.ops.table import spec_of
 from tfq_post.runtime import micro
 
 _MOST_SAMPLES, _MOST_BYTES = 100, 4 << 20  # no board has room for more
 _SPARE_STEPS = {"int8": 2, "uint8": 2, "int16": 256}  # for kernels that were not run
 _FLOAT_SHARE = 0.01  # of a float output's peak: a few 8-bit steps
+_ROUNDING_SHARE = 0.1  # of an output's spread; a tolerance beyond this would pass wrong kernels
 
 
 class Vectors(NamedTuple):
@@ -63,9 +65,29 @@ def make_vectors(
     outputs, tolerances = [], []
     for position, port in enumerate(graph.outputs):
         want, *got = (np.stack([each[position] for each in run]) for run in runs)
-        gap = max(float(np.abs(each.astype(np.float64) - want).max(initial=0)) for each in got)
-        if port.params:
-            gap += _SPARE_STEPS.get(port.dtype, 0)
         outputs.append(want)
-        tolerances.append(gap + _FLOAT_SHARE * float(np.abs(want).max(initial=0)) if port.is_float else gap)
+        tolerances.append(tolerance_for(port, want, got))
     return Vectors(list(map(np.stack, inputs)), outputs, tolerances)
+
+
+def tolerance_for(port: Tensor, expected: np.ndarray, others: Sequence[np.ndarray]) -> float:
+    """In stored values. It covers those of the other kernels' outputs that differ by no more than rounding explains."""
+    want = expected.astype(np.float64)
+    spare: float = _SPARE_STEPS.get(port.dtype, 0) if port.params else 0
+    if port.is_float:
+        spare = _FLOAT_SHARE * float(np.abs(want).max(initial=0))
+    # A single value has no spread, but for its distance from zero.
+    zero = port.params.zero if port.params else 0
+    spread = float(want.max(initial=zero) - want.min(initial=zero))
+    gaps = [float(np.abs(each - want).max(initial=0)) for each in others]
+    covered = [gap for gap in gaps if gap <= max(_ROUNDING_SHARE * spread, spare)]
+    tolerance = max(covered, default=0.0) + spare
+    if len(covered) < len(gaps):
+        warnings.warn(
+            f"On the test vectors, kernels of this host differ by {max(gaps):g} in output {port.name!r}, whose stored "
+            f"values span {spread:g}. A tolerance that wide would check nothing, so it is {tolerance:g}, and only "
+            "kernels that round like the reference ones will pass.",
+            QuantizationWarning,
+            stacklevel=4,
+        )
+    return tolerance

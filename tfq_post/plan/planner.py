@@ -11,6 +11,7 @@ from tfq_post.graph.model import Model, Op, Use
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import float_inputs, has_role, spec_of, weighted_slots
 from tfq_post.ops.targets import target_for
+from tfq_post.plan.accumulators import bound_sums
 from tfq_post.plan.float_schemes import float_op_constants
 from tfq_post.plan.groups import Group
 from tfq_post.plan.lstm import lstm_constants
@@ -65,6 +66,7 @@ class Planner:
             coarsened = False
             for op in integer_ops:
                 plan.constants |= self._constants(op, plan.choices[op], ties, weights)
+                coarsened |= bound_sums(op, plan, ties)
                 coarsened |= _bound_rescale(op, plan, ties)
             if not coarsened:
                 break

@@ -14,6 +14,7 @@ from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Graph, Op, Tensor, Use
 from tfq_post.ops.spec import Role, Weighted
 from tfq_post.ops.table import has_role, layout_of, output_bounds, weighted_slots
+from tfq_post.plan.accumulators import keeps_sums_bounded
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.plan.weights import bias_of, layer_constants
 from tfq_post.progress import stage
@@ -165,5 +166,7 @@ def _with_bias(op: Op, plan: Plan, weights: StoredConstant, bias: np.ndarray | N
     params, inputs = weights.params, plan.wanted.get(Use(op, _slots(op).input))
     assert params is not None
     if bias is not None and (not np.isfinite(bias).all() or with_room_for_bias(params, bias / 1.25, inputs) != params):
+        raise OverflowError
+    if inputs and inputs.dtype == "int16" and not keeps_sums_bounded(op, weights, plan.constants[Use(op, 1)]):
         raise OverflowError
     return layer_constants(op, _slots(op), weights, bias, inputs)
