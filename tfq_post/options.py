@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -41,6 +42,7 @@ CHOICES: dict[str, tuple] = {
     "concat": get_args(Concat),
 }
 PRECISIONS = ("float", "weight_only", "dynamic", "int16", "mixed", "int8", "int4", "w8", "w4")  # of `overrides`
+_OWN_VELA_FLAGS = ("--accelerator-config", "--output-dir", "--output-format")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Options:
     strict: bool = False
     sensitivity: bool | None = None
     target: str = "litert"
+    vela_options: tuple[str, ...] = ()
     integer_only: bool = False
     per_tensor_dense: bool = False
     max_op_version: Any = None
@@ -153,6 +156,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     if options.max_arena and not target_for(recipe).is_micro:
         raise QuantizationError(
             f"max_arena limits tflite-micro's memory, and target={recipe.target!r} has none. Use target='tflm'."
+        )
+    if recipe.vela_options and not target_for(recipe).accelerator:
+        raise QuantizationError(
+            f"vela_options are for Vela, which target={recipe.target!r} does not run. Use target='ethos-u'."
         )
     if options.max_bytes and options.budget.limits_accuracy and not options.recipe:
         raise QuantizationError("Give either max_bytes or an accuracy budget (max_drop, min_sqnr), not both.")
@@ -253,6 +260,23 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _vela_options(name: str, value: Any) -> tuple[str, ...]:
+    try:
+        given = shlex.split(value, posix=os.name != "nt") if isinstance(value, str) else value
+        words = tuple(map(os.fsdecode, given)) if isinstance(given, list | tuple) else None
+    except (TypeError, ValueError):
+        words = None
+    if words is None:
+        raise _refuse(name, value, "Vela's flags and their values, as one string or a list of words")
+    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    # Vela also takes a flag by its first letters.
+    for flag in (flag for flag in flags if any(own.startswith(flag) for own in _OWN_VELA_FLAGS)):
+        raise QuantizationError(
+            f"{name} cannot have {flag}: `target` names the accelerator, and save_compiled or --compiled the output."
+        )
+    return words
+
+
 def _labels(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str | os.PathLike):
         try:
@@ -342,6 +366,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_drop": _one_or_named(_number(0)),
     "task": _one_or_named(lambda name, value: _choice(name, value, TASKS)),
     "cut_at": _names,
+    "vela_options": _vela_options,
     "labels": _labels,
     "normalization": _normalization,
     "min_sqnr": _number(-150),

@@ -152,6 +152,7 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-arena", type=int, metavar="N", help="the most bytes of arena on a microcontroller")
     add("--sensitivity", action=argparse.BooleanOptionalAction, help="measure each layer; default: for --report")
     add("--target", choices=CHOICES["target"], help="what the file must run on; default: litert")
+    add("--vela-options", metavar="WORDS", help="for Ethos-U: --vela-options='--config my.ini --memory-mode NAME'")
     add("--class-labels", type=Path, metavar="LABELS.txt", help="for the metadata; --labels takes such a file too")
     add("--normalization", type=numbers, nargs="+", metavar="MEAN,STD", help="for the metadata; or M,M,M S,S,S")
     add("--integer-only", **switch, help="fail rather than leave an op in float")

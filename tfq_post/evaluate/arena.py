@@ -11,7 +11,7 @@ def arena_of(written: ModelFile, target: Target) -> int:
     """Measured where the runtime is installed and can load the file, and otherwise estimated."""
     assert isinstance(written.content, bytes)
     if target.accelerator and vela.is_installed():
-        compiled = vela.compile_with_vela(written.content, target.accelerator)
+        compiled = vela.compile_with_vela(written.content, target.accelerator, target.vela_options)
         return estimated_arena(compiled.model, compiled.planned_bytes)
     loaded = micro.is_installed() and micro.run_in_micro(written.content, [], [], 0, ample_arena(written.model))
     return (loaded and loaded.arena_bytes) or estimated_arena(written.model)

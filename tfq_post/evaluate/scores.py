@@ -77,6 +77,7 @@ class RuntimeCheck:
     sram_bytes: int | None = None  # these three are Vela's
     flash_bytes: int | None = None
     cycles: int | None = None
+    warnings: tuple[str, ...] = added_later(())  # that Vela printed
 
 
 @dataclass

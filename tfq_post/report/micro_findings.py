@@ -12,6 +12,7 @@ from tfq_post.report.records import Finding, Record
 from tfq_post.report.request import Request
 
 _MOST_NAMED = 4  # tensors
+_MOST_QUOTED = 4  # of Vela's warnings
 
 
 def keeps_lstm_state(model: Model) -> bool:
@@ -36,9 +37,18 @@ def micro_findings(report: Record, model: Model, request: Request) -> Iterator[F
         fix = f"Give the interpreter MicroResourceVariables::Create(allocator, {count}); their ResetAll() starts"
         fix = fix if target.is_micro else "A new interpreter starts"
         yield Finding("keeps_state", "note", message, f"{fix} a new stream.")
+    yield from _vela_findings(report)
     if target.is_micro:
         message = "The rules for CMSIS-NN and ESP-NN were read from their sources, and not run."
         yield Finding("board_not_run", "note", message, "Check your board with the C source's test vectors.")
+
+
+def _vela_findings(report: Record) -> Iterator[Finding]:
+    if warned := [warning for check in report.runtimes for warning in check.warnings]:
+        more = f" It has {len(warned) - _MOST_QUOTED} more in report.runtimes." if len(warned) > _MOST_QUOTED else ""
+        message = f"Vela warns: {' '.join(warning.rstrip('.') + '.' for warning in warned[:_MOST_QUOTED])}{more}"
+        fix = "Describe your board with vela_options='--config FILE.ini --system-config NAME --memory-mode NAME'."
+        yield Finding("vela_warns", "note", message, fix if any("default" in warning for warning in warned) else "")
 
 
 def _arena_findings(report: Record, model: Model, limit: int | None) -> Iterator[Finding]:

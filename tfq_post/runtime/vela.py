@@ -2,9 +2,11 @@
 
 import csv
 import importlib.util
+import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from tfq_post.ops.memory import arena_size
 from tfq_post.runtime.session import RunError
 
 _MEMORIES = ("sram", "dram", "on_chip_flash", "off_chip_flash")
+_OWN_FOLDER = re.compile(r"(?<=')[^']*config_files[/\\]")  # as its warnings quote it
 
 
 class Compilation(NamedTuple):
@@ -25,6 +28,7 @@ class Compilation(NamedTuple):
     dram_bytes: int
     flash_bytes: int
     cycles: int  # of the NPU's ops alone
+    warnings: tuple[str, ...]
 
     @property
     def planned_bytes(self) -> int:
@@ -38,23 +42,41 @@ def is_installed() -> bool:
     return importlib.util.find_spec("ethosu") is not None
 
 
-def compile_with_vela(content: bytes, accelerator: str) -> Compilation:
+def compile_with_vela(content: bytes, accelerator: str, options: Sequence[str] = ()) -> Compilation:
+    """`options` are the user's own words for its command line."""
     with tempfile.TemporaryDirectory(prefix="tfq_post-") as name:
         folder = Path(name)
         (folder / "model.tflite").write_bytes(content)
         command = [sys.executable, "-m", "ethosu.vela", "model.tflite", "--accelerator-config", accelerator]
-        done = subprocess.run(
-            [*command, "--output-dir", "."], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
+        command += ["--output-dir", ".", *map(_with_full_path, options)]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         compiled = folder / "model_vela.tflite"
         if done.returncode or not compiled.exists():
-            cause = " ".join((done.stderr or done.stdout).strip().splitlines()[-2:])
-            raise RunError(f"Vela cannot compile the model: {cause or f'it crashed (status {done.returncode})'}")
+            given = f" with vela_options={' '.join(options)!r}" if options else ""
+            raise RunError(f"Vela cannot compile the model{given}: {_cause(done)}")
         (summary,) = csv.DictReader(next(folder.glob("model_summary_*.csv")).read_text().splitlines())
         content = compiled.read_bytes()
     used = {area: round(1024 * float(summary[f"{area}_memory_used"])) for area in _MEMORIES}
     # The larger NPUs' default systems hold the weights in DRAM, to which the file is still copied from flash.
     flash = used["on_chip_flash"] + used["off_chip_flash"] or len(content)
-    return Compilation(
-        content, read_model(content), used["sram"], used["dram"], flash, int(float(summary["cycles_total"]))
-    )
+    cycles = int(float(summary["cycles_total"]))
+    return Compilation(content, read_model(content), used["sram"], used["dram"], flash, cycles, _warnings(done.stdout))
+
+
+def _with_full_path(word: str) -> str:
+    """Vela runs in another folder. A name that is no file here, such as Arm/vela.ini, may be one of its own."""
+    flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    path = Path(value).expanduser() if value.endswith(".ini") else None
+    return f"{flag}{equals}{path.resolve()}" if path and path.is_file() else word
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    lines = (done.stderr or done.stdout).strip().splitlines()
+    if stated := lines and re.search(r"(?:.*Error|: error): (.*?)['\"]?$", lines[-1]):
+        return stated[1]
+    return " ".join(lines[-2:]) or f"it crashed (status {done.returncode})"
+
+
+def _warnings(printed: str) -> tuple[str, ...]:
+    found = re.findall(r"^Warning\b[^:\n]*: *(.+)$", _OWN_FOLDER.sub("", printed), re.MULTILINE)
+    return tuple(dict.fromkeys(found))

@@ -53,7 +53,7 @@ def on_vela(trial: RuntimeTrial, target: Target) -> RuntimeResult:
     if not vela.is_installed():
         return RuntimeResult(RuntimeCheck("Vela", False, detail="not installed"), missing_extra="ethos-u")
     assert isinstance(trial.written.content, bytes)
-    compiled = vela.compile_with_vela(trial.written.content, target.accelerator)
+    compiled = vela.compile_with_vela(trial.written.content, target.accelerator, target.vela_options)
     left = [op for op in compiled.model.ops() if op.custom_code != NPU_OP]
     for op in filter(lacks_kernel, left):
         raise QuantizationError(
@@ -66,6 +66,7 @@ def on_vela(trial: RuntimeTrial, target: Target) -> RuntimeResult:
     costs = f"SRAM {compiled.sram_bytes:,} bytes{dram}, flash {compiled.flash_bytes:,}, {compiled.cycles:,} NPU cycles"
     check = RuntimeCheck("Vela", True, detail=f"on {target.accelerator}, {where}; {costs}", cpu_ops=on_cpu)
     check.sram_bytes, check.flash_bytes, check.cycles = compiled.sram_bytes, compiled.flash_bytes, compiled.cycles
+    check.warnings = compiled.warnings
     arena = estimated_arena(compiled.model, compiled.planned_bytes)
     return RuntimeResult(_with_memory(check, compiled.model, arena, is_estimate=True), compiled=compiled.content)
 
