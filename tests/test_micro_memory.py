@@ -38,7 +38,6 @@ def test_the_arena_is_the_least_that_loads_and_the_estimate_is_a_little_more(bui
     measured = result.report.memory
     assert not micro.run_in_micro(result.content, [], [], 0, measured.arena_bytes).failure
     assert micro.run_in_micro(result.content, [], [], 0, measured.arena_bytes - 16).failure
-    assert measured.cmsis_nn_bytes > 0
     assert not measured.arena_is_estimate
     monkeypatch.setattr(micro, "is_installed", lambda: False)
     report = quantize(content, x, target="tflm", tune=False, max_arena=1 << 20).report
@@ -62,11 +61,11 @@ def test_a_missed_arena_names_the_peak(tmp_path, capsys):
     assert not report.budget.met
     assert "at layer 'wide" in warning.message or "at layer 'narrow" in warning.message
     assert "(int8[1, 16, 16, 32], 8,192 bytes)" in warning.message
-    assert f"max_arena={report.memory.arena_bytes}" in warning.fix
+    assert f"max_arena={report.memory.firmware_arena_bytes}" in warning.fix
     (tmp_path / "m.tflite").write_bytes(content)
     np.save(tmp_path / "x.npy", x)
     command = f"quantize {tmp_path}/m.tflite --data {tmp_path}/x.npy -o {tmp_path}/o.tflite --target tflm --max-arena"
-    assert [main([*command.split(), str(size)]) for size in (8000, report.memory.arena_bytes)] == [1, 0]
+    assert [main([*command.split(), str(size)]) for size in (8000, report.memory.firmware_arena_bytes)] == [1, 0]
     with pytest.raises(QuantizationError, match="target='tflm'"):
         quantize(content, x, max_arena=8000)
 

@@ -2,19 +2,28 @@
 
 from tfq_post.evaluate.evaluator import ModelFile
 from tfq_post.graph.model import Model
+from tfq_post.ops.board_memory import BOARDS, CMSIS_BOARDS, board_arena, cmsis_allowance
 from tfq_post.ops.memory import ALIGNMENT, estimated_arena
 from tfq_post.ops.targets import Target
 from tfq_post.runtime import micro, vela
 
 
 def arena_of(written: ModelFile, target: Target) -> int:
-    """Measured where the runtime is installed and can load the file, and otherwise estimated."""
+    """What the C header would reserve. The reference kernels' need is measured where the runtime can load the file."""
     assert isinstance(written.content, bytes)
+    if target.board:
+        return board_arena(written.model, BOARDS[target.board])
     if target.accelerator and vela.is_installed():
         compiled = vela.compile_with_vela(written.content, target.accelerator, target.vela_options)
-        return estimated_arena(compiled.model, compiled.planned_bytes)
+        return estimated_arena(compiled.model, compiled.planned_bytes) + cmsis_allowance(compiled.model)
     loaded = micro.is_installed() and micro.run_in_micro(written.content, [], [], 0, ample_arena(written.model))
-    return (loaded and loaded.arena_bytes) or estimated_arena(written.model)
+    on_reference = (loaded and loaded.arena_bytes) or estimated_arena(written.model)
+    return on_reference + more_for_cmsis_nn(written.model, on_reference)
+
+
+def more_for_cmsis_nn(model: Model, arena: int) -> int:
+    """By how much the needier of a Cortex-M4 and an M55 exceeds this arena."""
+    return max(0, *(board_arena(model, board) - arena for board in CMSIS_BOARDS))
 
 
 def ample_arena(model: Model) -> int:

@@ -12,11 +12,19 @@ import tflite
 
 from tfq_post.affine import LIMITS
 from tfq_post.graph.schema import NUMPY_TYPES, OP_NAMES, PACKED_TYPES, TYPE_NAMES
+from tfq_post.ops import cmsis_nn
+from tfq_post.ops.board_buffers import overruns_on_esp32_s3
 from tfq_post.ops.micro import FOUR_DIMENSIONAL
 from tfq_post.ops.spec import Role, Weighted
 from tfq_post.ops.table import OPS, SPECS
 from tfq_post.ops.targets import Target
 from tfq_post.ops.traps import Combination, wrong_numbers
+
+_CONV_OPTIONS = {
+    "conv": tflite.Conv2DOptions,
+    "depthwise": tflite.DepthwiseConv2DOptions,
+    "transposed": tflite.TransposeConvOptions,
+}
 
 
 @dataclass
@@ -50,7 +58,9 @@ def violations(content: bytes, target: Target) -> list[str]:
             kind = OP_NAMES[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
             inputs = [tensors[index] if index >= 0 else None for index in _vector(op.InputsAsNumpy()).tolist()]
             outputs = [tensors[index] for index in _vector(op.OutputsAsNumpy()).tolist()]
-            problems = _check_op(kind, code.Version(), inputs, outputs, target)
+            problems = list(_check_op(kind, code.Version(), inputs, outputs, target))
+            if target.is_micro and outputs and outputs[0].scale.size:
+                problems += _check_on_boards(kind, op, inputs, outputs[0], target)
             found += [f"{kind} at {outputs[0].name if outputs else ''!r}: {problem}" for problem in problems]
     return found
 
@@ -125,6 +135,32 @@ def _check_op(
         yield "it has more dimensions than CMSIS-NN takes"
     if spec.weighted:
         yield from _check_layer(spec.weighted, inputs, outputs[0])
+
+
+def _check_on_boards(
+    kind: str, op: tflite.Operator, inputs: list[_Tensor | None], output: _Tensor, target: Target
+) -> Iterator[str]:
+    if overruns_on_esp32_s3(kind, output.dtype, output.shape, target):
+        yield "it would write beyond its buffer on an ESP32-S3"
+    if cmsis_nn.misreads_broadcast(kind, output.dtype, [tensor.shape for tensor in inputs if tensor]):
+        yield "CMSIS-NN misreads operands that broadcast in this way"
+    if cmsis_nn.wraps_around(kind, output.dtype, output.shape):
+        yield "CMSIS-NN's result for a single value wraps around"
+    slots = SPECS[kind].weighted
+    if slots and slots.layout in _CONV_OPTIONS:
+        tensors = [tensor for tensor in (inputs[slots.input], inputs[slots.weights], output) if tensor]
+        types, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
+        conv = cmsis_nn.Conv.of_shapes(slots.layout, types, shapes, _strides_and_dilations(op, slots.layout))
+        if fault := cmsis_nn.conv_fault(conv, has_bias=any(inputs[slots.bias :])):
+            yield fault
+
+
+def _strides_and_dilations(op: tflite.Operator, layout: str) -> list[tuple[int, int]]:
+    options, table = _CONV_OPTIONS[layout](), op.BuiltinOptions()
+    options.Init(table.Bytes, table.Pos)
+    if layout == "transposed":
+        return [(options.StrideH(), 1), (options.StrideW(), 1)]
+    return [(options.StrideH(), options.DilationHFactor()), (options.StrideW(), options.DilationWFactor())]
 
 
 def _check_layer(slots: Weighted, inputs: list[_Tensor | None], output: _Tensor) -> Iterator[str]:

@@ -73,11 +73,18 @@ class RuntimeCheck:
     cpu_ops: list[str] = field(default_factory=list)
     _: KW_ONLY
     arena_is_estimate: bool = False
-    cmsis_nn_bytes: int | None = None  # an allowance, on top of the arena
+    cmsis_nn_bytes: int | None = None  # what a Cortex-M4 or M55 needs on top of the arena
     sram_bytes: int | None = None  # these three are Vela's
     flash_bytes: int | None = None
     cycles: int | None = None
     warnings: tuple[str, ...] = added_later(())  # that Vela printed
+    board: str = added_later("")  # the target that `arena_bytes` was worked out for, if it names a board
+    instructions: int | None = added_later(None)  # of one Invoke on that Cortex-M core, or else an M4; an estimate
+
+    @property
+    def firmware_arena_bytes(self) -> int:
+        """What the C header reserves, and what `max_arena` limits."""
+        return (self.arena_bytes or 0) + (self.cmsis_nn_bytes or 0)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The memory that tflite-micro takes for a model, worked out from the lifetimes of its tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,7 @@ ALIGNMENT = 16
 # The interpreter's own records on a 64-bit host, rounded up from measurements.
 _FIXED, _PER_TENSOR, _PER_OP, _PER_LSTM, _PLANNING_PER_TENSOR = 1200, 24, 112, 800, 72
 _FRAGMENTED = 1.1  # its greedy planner leaves gaps
-_SOFTMAX_TABLES = 2080
-_CMSIS_PER_OP, _CMSIS_PER_LSTM = 32, 400
-_DEPTHWISE_BLOCK = 124  # channels that the Helium kernel takes at once
+SOFTMAX_TABLES = 2080
 
 
 class Peak(NamedTuple):
@@ -31,11 +29,17 @@ def arena_size(tensor: Tensor) -> int:
     """0 for what is never planned."""
     if tensor.is_constant or tensor.is_variable or tensor.dtype not in NUMPY_TYPES:
         return 0
-    return _aligned(tensor.size * np.dtype(tensor.dtype).itemsize)
+    return _aligned(byte_size(tensor))
 
 
-def peak_of(model: Model) -> Peak | None:
-    peaks = [Peak(sum(map(arena_size, alive)) + scratch_size(op), op, alive) for op, alive in _moments(model.graphs[0])]
+def byte_size(tensor: Tensor) -> int:
+    return tensor.size * np.dtype(tensor.dtype).itemsize
+
+
+def peak_of(model: Model, scratch: Callable[[Op], int] | None = None) -> Peak | None:
+    """`scratch` gives what an op's kernel needs while it runs, if that is no reference kernel."""
+    scratch = scratch or scratch_size
+    peaks = [Peak(sum(map(arena_size, alive)) + scratch(op), op, alive) for op, alive in _moments(model.graphs[0])]
     peak = max(peaks, key=lambda each: each.size, default=None)
     return peak and peak._replace(alive=sorted(filter(arena_size, peak.alive), key=arena_size, reverse=True))
 
@@ -78,36 +82,7 @@ def _kept_by(op: Op) -> int:
         return size + 8 * op.output.shape[-1]  # a multiplier and a shift for each channel
     if spec_of(op).multiplies_matrices:
         return size + sum(map(arena_size, op.operands))  # transposed copies
-    return size + _SOFTMAX_TABLES * (op.kind == "SOFTMAX" and op.output.dtype == "int16")
-
-
-def cmsis_allowance(model: Model) -> int:
-    """What CMSIS-NN may need beyond the reference kernels: its largest buffer, and the sums that it keeps.
-
-    The sizes were read from its sources, as the larger of the DSP and Helium variants, and not run.
-    """
-    buffers = max(map(_cmsis_buffer, model.ops()), default=0)
-    return _aligned(buffers) + sum(_aligned(_cmsis_sums(op)) for op in model.ops())
-
-
-def _cmsis_buffer(op: Op) -> int:
-    layout = layout_of(op)
-    if layout in (None, "dense"):
-        return 4 * op.output.shape[-1] if op.kind == "AVERAGE_POOL_2D" else 0
-    weights, width = op.input(1), np.dtype(op.output.dtype).itemsize
-    taps, channels = math.prod(weights.shape[1:3]), weights.shape[-1]
-    if layout == "conv":
-        return 4 * width * _aligned(taps * channels)
-    if layout == "depthwise":
-        return taps * (8 * channels if width > 1 else max(4 * _DEPTHWISE_BLOCK, 2 * channels))
-    rows = max(weights.shape[1], op.option("strideH"))
-    return 4 * rows * (op.output.shape[2] + weights.shape[2]) * weights.shape[0] + weights.size
-
-
-def _cmsis_sums(op: Op) -> int:
-    if has_role(op, Role.LSTM):
-        return 8 * _aligned(4 * op.output.shape[-1]) + _CMSIS_PER_LSTM
-    return 4 * op.output.shape[-1] + _CMSIS_PER_OP if spec_of(op).multiplies_matrices else 0
+    return size + SOFTMAX_TABLES * (op.kind == "SOFTMAX" and op.output.dtype == "int16")
 
 
 def _aligned(size: int) -> int:

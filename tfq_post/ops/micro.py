@@ -5,6 +5,7 @@ import re
 from tfq_post.graph.model import Model, Op
 from tfq_post.graph.schema import kinds
 from tfq_post.ops.ethos_u import NPU_OP
+from tfq_post.ops.table import DETECTION_POSTPROCESS
 
 INT16_KERNELS = kinds(
     """ABS ADD ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BROADCAST_TO CONCATENATION CONV_2D
@@ -33,7 +34,7 @@ MOST_CONCATENATED = 10
 
 _SPELLINGS = {"Padv2": "PadV2", "Lstm": "LSTM", "Matmul": "MatMul"}
 _CUSTOM_METHODS = {
-    "TFLite_Detection_PostProcess": "AddDetectionPostprocess",
+    DETECTION_POSTPROCESS: "AddDetectionPostprocess",
     "CIRCULAR_BUFFER": "AddCircularBuffer",
     NPU_OP: "AddEthosU",
 }

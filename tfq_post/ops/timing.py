@@ -15,7 +15,7 @@ _FEWEST_ROWS = 3  # a float layer with fewer waits for its weights to be read
 
 
 class Timing(NamedTuple):
-    """The one model of running time, for planned ops and for written files alike."""
+    """The model of running time on a CPU with LiteRT, for planned ops and for written files alike."""
 
     product: Mapping[str, float]  # per multiply-add, by the type of its operands
     element: Mapping[str, float]  # per value that any other op computes
@@ -37,11 +37,11 @@ class Timing(NamedTuple):
 
     def of_file(self, model: Model) -> float:
         """Of a model as it is written, with every call of a kernel. Constants are converted once, when it loads."""
-        calls = [op for op, runs in _runs(model) if not all(t.is_constant for t in op.operands) for _ in range(runs)]
+        calls = [op for op, runs in runs_of(model) if not all(t.is_constant for t in op.operands) for _ in range(runs)]
         return self.of_ops((op, _precision(op)) for op in calls) + PER_OP * len(calls)
 
 
-def _runs(model: Model) -> Iterator[tuple[Op, int]]:
+def runs_of(model: Model) -> Iterator[tuple[Op, int]]:
     """Each op, and how often it runs. A loop of unknown length counts once."""
     steps: dict[Graph, int] = {}
     for loop in (op for op in model.ops() if has_role(op, Role.LOOP) and len(op.subgraphs) == 2):
@@ -58,8 +58,6 @@ def _precision(op: Op) -> str:
 XNNPACK = Timing(
     {"float": 1, "int8": 0.6, "uint8": 0.6, "dynamic": 0.65, "int16": 34}, {"float": 20, "int16": 580}, conversion=7
 )
-# Estimates: no microcontroller was timed.
-MICRO = Timing({"float": 8, "int8": 1, "uint8": 1, "int16": 2}, {"float": 4, "int16": 8}, conversion=4)
 
 
 def slowdown(original: Model, quantized: Model) -> float:
@@ -73,7 +71,9 @@ def int8_share(model: Model) -> float:
 
 def matrix_work(model: Model, counts: Callable[[Op], bool] = lambda op: True) -> int:
     """The multiply-adds of one run."""
-    work = sum(runs * multiply_adds(op) for op, runs in _runs(model) if spec_of(op).multiplies_matrices and counts(op))
+    work = sum(
+        runs * multiply_adds(op) for op, runs in runs_of(model) if spec_of(op).multiplies_matrices and counts(op)
+    )
     for op in (op for op in model.ops() if has_role(op, Role.LSTM) and op.outputs and counts(op)):
         work += math.prod(op.output.shape[:-1]) * sum(
             t.size for t in op.operands if t.is_constant and len(t.shape) == 2

@@ -29,6 +29,7 @@ _EVERYWHERE = {
 _ON_MICRO = {
     "dequantizing per-channel weights": {"kind": "DEQUANTIZE", "granularity": "channel"},
     "4-bit Dense with per-channel weights": {"kind": _DENSE, "weights": "int4", "granularity": "channel"},
+    "depthwise with 4-bit weights": {"kind": _DEPTHWISE, "weights": "int4"},
     "16-bit Dense with per-channel weights": {"kind": _DENSE, "input": "int16", "granularity": "channel"},
 }
 

@@ -33,7 +33,8 @@ def integer_format(op: Op, slots: Weighted, choice: Choice, target: Target) -> W
 
 def takes_int4(op: Op, choice: Choice, target: Target) -> bool:
     # Depthwise weights are few and sensitive, and their 4-bit kernel is slow: only a fixed precision asks for it.
-    if layout_of(op) == "depthwise" and choice.origin != "fixed":
+    # CMSIS-NN's gives wrong numbers.
+    if layout_of(op) == "depthwise" and (choice.origin != "fixed" or target.is_micro):
         return False
     version = kernel_version(op, choice.activations, "int4")
     return (op.kind, choice.activations) in target.int4_kernels and not target.over_cap(op.kind, version)

@@ -9,16 +9,21 @@ import numpy as np
 from tfq_post.evaluate.scores import RuntimeCheck
 from tfq_post.evaluate.vectors import Vectors
 from tfq_post.graph.model import Model
+from tfq_post.ops.board_memory import BOARDS
 from tfq_post.ops.micro import own_custom_ops, resolver_methods, variable_count
 
 _VALUES_PER_LINE = 16
 
 _ARENA = """\
-/* LEAST is {how}, with reference kernels on a 64-bit host.
-   BYTES adds an allowance for CMSIS-NN's buffers, read from its sources. Align the arena to 16 bytes. */
+/* {meaning}
+   Align the arena to 16 bytes. */
 #define {prefix}_ARENA_LEAST_BYTES {least}
 #define {prefix}_ARENA_BYTES {total}
 """
+_ON_ANY_BOARD = """\
+LEAST is {how}, with reference kernels on a 64-bit host.
+   BYTES is also enough for CMSIS-NN on a Cortex-M4 or M55, but maybe not for an ESP32-S3, which has its own target."""
+_ON_ONE_BOARD = "Both are worked out for the {label}, with its optimized kernels. Other boards need other sizes."
 _VARIABLES = """\
 /* The model keeps state between calls. Give the interpreter
    tflite::MicroResourceVariables::Create(allocator, {prefix}_VARIABLE_COUNT), and call ResetAll() on that to start
@@ -58,9 +63,14 @@ class Firmware(NamedTuple):
     vectors: Vectors | None
 
     def header(self, symbol: str) -> Iterator[str]:
-        prefix, least = symbol.upper(), self.memory.arena_bytes or 0
-        how = "an estimate of the least arena" if self.memory.arena_is_estimate else "the least arena that it loads in"
-        yield _ARENA.format(prefix=prefix, how=how, least=least, total=least + (self.memory.cmsis_nn_bytes or 0))
+        prefix, memory = symbol.upper(), self.memory
+        how = "an estimate of the least arena" if memory.arena_is_estimate else "the least arena that it loads in"
+        meaning = (
+            _ON_ONE_BOARD.format(label=BOARDS[memory.board].label) if memory.board else _ON_ANY_BOARD.format(how=how)
+        )
+        yield _ARENA.format(
+            prefix=prefix, meaning=meaning, least=memory.arena_bytes or 0, total=memory.firmware_arena_bytes
+        )
         if count := variable_count(self.model):
             yield _VARIABLES.format(prefix=prefix, count=count)
         if self.needs_reset:

@@ -1,13 +1,17 @@
 """What a firmware engineer should know: the memory at its peak, state, and what was never run on a board."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tfq_post.errors import plural
+from tfq_post.evaluate.scores import RuntimeCheck
 from tfq_post.graph.model import Model
-from tfq_post.ops.memory import arena_size, peak_of
+from tfq_post.ops.board_memory import BOARDS, CMSIS_BOARDS, board_arena, scratch_on
+from tfq_post.ops.memory import arena_size, peak_of, scratch_size
 from tfq_post.ops.micro import variable_count
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
+from tfq_post.ops.targets import Target
 from tfq_post.report.records import Finding, Record
 from tfq_post.report.request import Request
 
@@ -24,7 +28,10 @@ def keeps_lstm_state(model: Model) -> bool:
 
 def micro_findings(report: Record, model: Model, request: Request) -> Iterator[Finding]:
     target = request.target
-    yield from _arena_findings(report, model, request.budget.max_arena)
+    if (limit := request.budget.max_arena) and report.memory and report.memory.firmware_arena_bytes > limit:
+        yield _missed_arena(report.memory, model, target, limit)
+    if target.is_micro and not target.board and not target.accelerator and report.memory:
+        yield _arena_by_board(report.memory, model, limit)
     if keeps_lstm_state(model):
         message = (
             "The fused LSTM keeps its state between calls on LiteRT, Ethos-U and tflite-micro's reference kernels, "
@@ -39,7 +46,11 @@ def micro_findings(report: Record, model: Model, request: Request) -> Iterator[F
         yield Finding("keeps_state", "note", message, f"{fix} a new stream.")
     yield from _vela_findings(report)
     if target.is_micro:
-        message = "The rules for CMSIS-NN and ESP-NN were read from their sources, and not run."
+        message = "The rules for CMSIS-NN were checked on emulated Cortex-M4 and M55 cores, and on no physical board."
+        if target.board and not BOARDS[target.board].has_cmsis_nn:
+            message = (
+                "ESP-NN's plain C kernels were checked under an emulator. Its assembly for this board was not run."
+            )
         yield Finding("board_not_run", "note", message, "Check your board with the C source's test vectors.")
 
 
@@ -51,21 +62,37 @@ def _vela_findings(report: Record) -> Iterator[Finding]:
         yield Finding("vela_warns", "note", message, fix if any("default" in warning for warning in warned) else "")
 
 
-def _arena_findings(report: Record, model: Model, limit: int | None) -> Iterator[Finding]:
-    if not limit or not (check := report.memory) or not (size := check.arena_bytes):
-        return
-    if size > limit:
-        needs = f"an estimated {size:,} bytes" if check.arena_is_estimate else f"{size:,} bytes"
-        message = f"The budget (max_arena={limit}) is not met: the model needs {needs}."
-        if peak := peak_of(model):
-            alive = [f"{t.name!r} ({t.dtype}{list(t.shape)}, {arena_size(t):,} bytes)" for t in peak.alive]
-            more = f" and {len(alive) - _MOST_NAMED} smaller" if len(alive) > _MOST_NAMED else ""
-            message += (
-                f" The peak, {peak.size:,} bytes, is at layer {peak.op.layer!r} ({peak.op.label}), where these are "
-                f"alive: {', '.join(alive[:_MOST_NAMED])}{more}."
-            )
-        fix = f"Make those tensors smaller, with a stride or fewer channels, or relax it to max_arena={size}."
-        yield Finding("budget_missed", "warning", message, fix)
-    elif size + (check.cmsis_nn_bytes or 0) > limit:
-        message = f"The arena fits, but CMSIS-NN may need up to {size + (check.cmsis_nn_bytes or 0):,} bytes."
-        yield Finding("arena_tight", "note", message, "AllocateTensors on the board will tell.")
+def _missed_arena(check: RuntimeCheck, model: Model, target: Target, limit: int) -> Finding:
+    size, board = check.firmware_arena_bytes, BOARDS.get(target.board)
+    needs = f"an estimated {size:,} bytes" if check.arena_is_estimate else f"{size:,} bytes"
+    fix = f"Make those tensors smaller, with a stride or fewer channels, or relax it to max_arena={size}."
+    if check.cmsis_nn_bytes and not target.accelerator:
+        board = max(CMSIS_BOARDS, key=partial(board_arena, model))
+        needs = f"{check.arena_bytes:,} bytes with reference kernels, and {size:,} on a {board.label}"
+        fix += " For another board, name it as the target."
+    message = f"The budget (max_arena={limit}) is not met: the model needs {needs}."
+    scratch = partial(scratch_on, board) if board else scratch_size
+    if peak := peak_of(model, scratch):
+        alive = [f"{t.name!r} ({t.dtype}{list(t.shape)}, {arena_size(t):,} bytes)" for t in peak.alive]
+        more = f" and {len(alive) - _MOST_NAMED} smaller" if len(alive) > _MOST_NAMED else ""
+        own = f", beside {scratch(peak.op):,} bytes of its kernel's scratch memory" if scratch(peak.op) else ""
+        message += (
+            f" The peak, {peak.size:,} bytes, is at layer {peak.op.layer!r} ({peak.op.label}), where these are "
+            f"alive: {', '.join(alive[:_MOST_NAMED])}{more}{own}."
+        )
+    return Finding("budget_missed", "warning", message, fix)
+
+
+def _arena_by_board(check: RuntimeCheck, model: Model, limit: int | None) -> Finding:
+    """For a target that names no board."""
+    arenas = {name: board_arena(model, board) for name, board in BOARDS.items()}
+    message = (
+        f"The arena depends on the board: {', '.join(f'{size:,} bytes on {name}' for name, size in arenas.items())}."
+    )
+    fix = "Name yours as the target, and the C header and max_arena go by its figure."
+    if short := [name for name, size in arenas.items() if size > check.firmware_arena_bytes]:
+        message += f" The header's {check.firmware_arena_bytes:,} bytes are too few for {' and '.join(short)}."
+    is_tight = limit is not None and check.firmware_arena_bytes <= limit < max(arenas.values())
+    if is_tight:
+        message += f" So is max_arena={limit}."
+    return Finding("arena_tight" if is_tight else "arena_by_board", "note", message, fix)

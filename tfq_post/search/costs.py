@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from tfq_post.graph.model import Model, Op, Tensor
+from tfq_post.ops.board_timing import timing_for
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role, layout_of, spec_of, weighted_slots
 from tfq_post.ops.targets import target_for
-from tfq_post.ops.timing import MICRO, XNNPACK
+from tfq_post.ops.timing import XNNPACK
 from tfq_post.plan.plan import Choice
 from tfq_post.plan.weights import float_op_bits, stored_bits
 from tfq_post.recipe.recipe import Recipe
@@ -18,7 +19,7 @@ class Costs:
     def __init__(self, model: Model, choices: Mapping[Op, Choice], recipe: Recipe) -> None:
         self.recipe, self.target = recipe, target_for(recipe)
         # Whoever forbids float has other hardware in mind than LiteRT's CPU kernels.
-        self.timing = MICRO if self.target.integer_only else XNNPACK
+        self.timing = timing_for(self.target) if self.target.integer_only else XNNPACK
         self.float_bits = 16 if model.had_float16 else 32
         self.producers, self.uses = model.producers(), model.uses()
         self.start_bytes, self.start_time = max(self.total_bytes(choices), 1), max(self.total_time(choices), 1)

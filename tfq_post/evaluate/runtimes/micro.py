@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from tfq_post.data.samples import Sample
 from tfq_post.errors import QuantizationError
-from tfq_post.evaluate.arena import ample_arena
+from tfq_post.evaluate.arena import ample_arena, more_for_cmsis_nn
 from tfq_post.evaluate.runner import decode
 from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial, steps_apart
 from tfq_post.evaluate.scores import RuntimeCheck
 from tfq_post.graph.model import Model
+from tfq_post.ops.board_memory import BOARDS, board_arena, cmsis_allowance
+from tfq_post.ops.board_timing import CORTEX_M4, CORTEX_M55, timing_for
 from tfq_post.ops.ethos_u import NPU_OP
-from tfq_post.ops.memory import cmsis_allowance, estimated_arena
+from tfq_post.ops.memory import estimated_arena
 from tfq_post.ops.micro import lacks_kernel, resolver_lines
 from tfq_post.ops.table import spec_of
 from tfq_post.ops.targets import Target
@@ -21,8 +23,15 @@ _MICRO_WORK = 5e8  # multiply-adds
 
 
 def on_tflite_micro(trial: RuntimeTrial, target: Target) -> RuntimeResult:
-    if not micro.is_installed():
-        return RuntimeResult(estimated_memory(trial.written.model), missing_extra="tflm")
+    if micro.is_installed():
+        result = _confirmed_on_micro(trial)
+    else:
+        result = RuntimeResult(RuntimeCheck("tflite-micro", False, detail="not installed"), missing_extra="tflm")
+    model = trial.written.model
+    return result._replace(check=_with_instructions(_with_arena(result.check, model, target.board), model, target))
+
+
+def _confirmed_on_micro(trial: RuntimeTrial) -> RuntimeResult:
     if trial.evaluator.interfaces[0].feedback:
         return _on_micro(trial, trial.few_samples(_MICRO_WORK)[:1])
     result = _on_micro(trial, samples := trial.few_samples(_MICRO_WORK))
@@ -46,7 +55,8 @@ def _on_micro(trial: RuntimeTrial, samples: Sequence[Sample]) -> RuntimeResult:
     reference = trial.evaluator.run(trial.written, 0, samples, kernels)
     gap = steps_apart(outputs, reference, graph.outputs)
     result.check.detail += f", within {gap:.0f} steps of LiteRT's reference kernels"
-    return result._replace(check=_with_memory(result.check, model, run.arena_bytes or 0, is_estimate=False))
+    result.check.arena_bytes = run.arena_bytes
+    return result
 
 
 def on_vela(trial: RuntimeTrial, target: Target) -> RuntimeResult:
@@ -68,28 +78,49 @@ def on_vela(trial: RuntimeTrial, target: Target) -> RuntimeResult:
     check.sram_bytes, check.flash_bytes, check.cycles = compiled.sram_bytes, compiled.flash_bytes, compiled.cycles
     check.warnings = compiled.warnings
     arena = estimated_arena(compiled.model, compiled.planned_bytes)
-    return RuntimeResult(_with_memory(check, compiled.model, arena, is_estimate=True), compiled=compiled.content)
+    check = _with_memory(check, compiled.model, arena, cmsis_allowance(compiled.model), is_estimate=True)
+    return RuntimeResult(check, compiled=compiled.content)
 
 
 def estimated_memory(model: Model) -> RuntimeCheck:
-    check = RuntimeCheck("tflite-micro", False, detail="not installed")
-    return _with_memory(check, model, estimated_arena(model), is_estimate=True)
+    return _with_arena(RuntimeCheck("tflite-micro", False, detail="not installed"), model, board="")
 
 
-def _with_memory(check: RuntimeCheck, model: Model, arena: int, is_estimate: bool) -> RuntimeCheck:
-    detail, scratch = f"{check.detail}; arena {arena:,} bytes", cmsis_allowance(model)
+def _with_arena(check: RuntimeCheck, model: Model, board: str) -> RuntimeCheck:
+    """`check` has the reference kernels' arena, if that was measured. A named board's takes its place."""
+    if board:
+        arena = board_arena(model, BOARDS[board])
+        detail = f"{check.detail}; arena {arena:,} bytes, worked out for the {BOARDS[board].label}"
+        figures = replace(check, arena_bytes=arena, arena_is_estimate=True, cmsis_nn_bytes=0, board=board)
+        return replace(figures, detail=detail, resolver=resolver_lines(model))
+    arena = check.arena_bytes or estimated_arena(model)
+    return _with_memory(check, model, arena, more_for_cmsis_nn(model, arena), is_estimate=not check.arena_bytes)
+
+
+def _with_memory(check: RuntimeCheck, model: Model, arena: int, more: int, is_estimate: bool) -> RuntimeCheck:
+    detail = f"{check.detail}; arena {arena:,} bytes"
     if is_estimate:
         detail += " (an estimate from the tensors' lifetimes)"
-    if scratch:
-        detail += f", and allow {scratch:,} more for CMSIS-NN's scratch buffers"
+    if more:
+        detail += f", and {arena + more:,} with CMSIS-NN's buffers"
     return replace(
         check,
         detail=detail,
         arena_bytes=arena,
         arena_is_estimate=is_estimate,
         resolver=resolver_lines(model),
-        cmsis_nn_bytes=scratch,
+        cmsis_nn_bytes=more,
     )
+
+
+def _with_instructions(check: RuntimeCheck, model: Model, target: Target) -> RuntimeCheck:
+    """Only Cortex-M cores were counted, and with an NPU the core runs little of the model."""
+    if target.accelerator or (target.board and not BOARDS[target.board].has_cmsis_nn):
+        return check
+    cores = [timing_for(target)] if target.board else [CORTEX_M4, CORTEX_M55]
+    counts = [core.of_file(model) for core in cores]
+    stated = " and ".join(f"{count:,} on a {core.core}" for core, count in zip(cores, counts))
+    return replace(check, detail=f"{check.detail}; instructions for one run: about {stated}", instructions=counts[0])
 
 
 def _layer_hint(model: Model, failure: str) -> str:

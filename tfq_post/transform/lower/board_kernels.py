@@ -1,22 +1,27 @@
 """Exact rewrites of a quantized graph for the kernels of real boards, which take less than the reference ones.
 
-These limits were read from the sources of CMSIS-NN and ESP-NN, and from reports on the Edge TPU compiler. None was run.
+The limits of CMSIS-NN were run under an emulator. Those of ESP-NN were read from its sources, and those of the Edge
+TPU compiler from its users' reports.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
-from tfq_post.affine import UNBOUNDED, Params, bias_params
+from tfq_post.affine import LIMITS, UNBOUNDED, Params
 from tfq_post.errors import QuantizationError
 from tfq_post.graph.model import Model, Op, Tensor, constant
 from tfq_post.graph.schema import VALID, make_options
+from tfq_post.ops import cmsis_nn
+from tfq_post.ops.board_buffers import overruns_on_esp32_s3
+from tfq_post.ops.board_timing import timing_for
 from tfq_post.ops.micro import FOUR_DIMENSIONAL, MOST_CONCATENATED
 from tfq_post.ops.table import is_grouped, rank
 from tfq_post.ops.targets import Target
+from tfq_post.transform.lower.board_windows import aligned_transposed_forms, exactly_fitting_forms
+from tfq_post.transform.lower.chain import Chain, zero_bias
 
 
 def fit_board_kernels(model: Model, target: Target) -> None:
@@ -25,51 +30,56 @@ def fit_board_kernels(model: Model, target: Target) -> None:
 
 
 def _fitted(op: Op, target: Target) -> list[Op]:
+    """What one rewrite gives may need another, as the convs of a group do."""
     if not op.outputs or not op.output.params:
         return [op]
-    chain = _Chain(op)
+    chain = Chain(op)
     if op.kind == "TRANSPOSE_CONV" and op.activation != "NONE":
         _unfuse(op, chain)
     elif is_grouped(op):
         _ungroup(op, chain)
-    elif op.kind == "FULLY_CONNECTED" and target.is_micro:
+    elif target.is_micro:
+        chain = _for_boards(op, target)
+    return [each for new in chain.finish() for each in _fitted(new, target)] if chain.ops else [op]
+
+
+def _for_boards(op: Op, target: Target) -> Chain:
+    """It is empty if the op can stay."""
+    chain = Chain(op)
+    if conv := cmsis_nn.conv_of(op):
+        if cmsis_nn.misplaces_padding(conv):
+            return _fastest(exactly_fitting_forms(op, conv), target)
+        if cmsis_nn.misplaces_sums(conv):
+            return _fastest(aligned_transposed_forms(op, conv), target)
+        if cmsis_nn.lacks_needed_bias(conv, has_bias=op.optional_input(3) is not None):
+            chain.add(op.kind, [*op.inputs[:3], zero_bias(op.input(2), op.input(1))], op.output.shape, op.options)
+    elif op.kind == "FULLY_CONNECTED":
         _dense(op, chain)
-    elif op.kind in FOUR_DIMENSIONAL and rank(op) > 4 and target.is_micro:
+    elif op.kind in FOUR_DIMENSIONAL and rank(op) > 4:
         {"TRANSPOSE": _transpose, "PAD": _pad, "PADV2": _pad}.get(op.kind, _broadcasting)(op, chain)
-    return chain.finish()
+    elif cmsis_nn.misreads_broadcast(op.kind, op.output.dtype, [tensor.shape for tensor in op.operands]):
+        _broadcasting(op, chain)
+    elif cmsis_nn.wraps_around(op.kind, op.output.dtype, op.output.shape):
+        _certain(op, chain)
+    elif overruns_on_esp32_s3(op.kind, op.output.dtype, op.output.shape, target):
+        rows = (math.prod(op.output.shape[:-1]), op.output.shape[-1])
+        chain.add(op.kind, [chain.reshaped(op.input(0), rows)], rows, op.options)
+    return chain
 
 
-class _Chain:
-    """The ops that stand in for one."""
-
-    def __init__(self, old: Op) -> None:
-        self.old = old
-        self.ops: list[Op] = []
-
-    def add(self, kind: str, inputs: Sequence[Any], shape: Sequence[int], options: Any = None) -> Tensor:
-        like = inputs[0] if kind == "RESHAPE" else self.old.output
-        operands = [constant("size", each, "int32") if isinstance(each, list) else each for each in inputs]
-        result = like.derive(kind.lower(), key=like.key, shape=tuple(shape), signature=None, data=None)
-        self.ops.append(Op(kind, operands, [result], options, self.old.layers))
-        return result
-
-    def reshaped(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        if tensor.is_constant:
-            return tensor.derive("reshaped", shape=tuple(shape), data=tensor.values.reshape(shape))
-        return self.add("RESHAPE", [tensor, list(shape)], shape)
-
-    def finish(self) -> list[Op]:
-        if not self.ops:
-            return [self.old]
-        if self.ops[-1].output.shape != self.old.output.shape:
-            self.reshaped(self.ops[-1].output, self.old.output.shape)
-        self.ops[-1].outputs = self.old.outputs
-        # The plan's reasons go by the op.
-        next((op for op in self.ops if op.kind != "RESHAPE"), self.ops[0]).uid = self.old.uid
-        return self.ops
+def _fastest(forms: Iterable[Chain], target: Target) -> Chain:
+    timing = timing_for(target)
+    return min(forms, key=lambda chain: sum(timing.of(op, op.output.dtype) for op in chain.ops))
 
 
-def _unfuse(op: Op, chain: _Chain) -> None:
+def _certain(op: Op, chain: Chain) -> None:
+    """A softmax of one value gives the top code, whatever that value is."""
+    dtype, shape = op.output.dtype, op.output.shape
+    top = Tensor("one", (1,), dtype, np.array([LIMITS[dtype][1]], dtype), op.output.params)
+    chain.add("MAXIMUM", [chain.add("QUANTIZE", op.inputs, shape), top], shape)
+
+
+def _unfuse(op: Op, chain: Chain) -> None:
     """CMSIS-NN drops the activation. The output saturates at its range's ends, which often is the whole clamp."""
     params, (low, high), shape = op.output.params, op.clamp or UNBOUNDED, op.output.shape
     assert params is not None
@@ -81,7 +91,7 @@ def _unfuse(op: Op, chain: _Chain) -> None:
             value = chain.add("RELU", [value], shape) if bound == 0 else chain.add(kind, [value, limit], shape)
 
 
-def _ungroup(op: Op, chain: _Chain) -> None:
+def _ungroup(op: Op, chain: Chain) -> None:
     source, weights, shape = op.input(0), op.input(1), op.output.shape
     groups = source.shape[-1] // weights.shape[-1]
     parts = [source.derive(f"group{i}", shape=(*source.shape[:3], weights.shape[-1])) for i in range(groups)]
@@ -113,25 +123,24 @@ def _by_output_channels(tensor: Tensor, count: int) -> list[Tensor]:
     ]
 
 
-def _dense(op: Op, chain: _Chain) -> None:
+def _dense(op: Op, chain: Chain) -> None:
     source, weights = op.input(0), op.input(1)
     (units, width), is_per_channel = weights.shape, bool(weights.params and weights.params.scale.size > 1)
-    rows = source.size // width
+    rows, is_conv_shaped = source.size // width, len(op.output.shape) > 2 and not width % 4
     if source.dtype == "int16" and is_per_channel:
         inputs = [chain.reshaped(source, (1, 1, rows, width)), chain.reshaped(weights, (units, 1, 1, width))]
         activation = op.option("fusedActivationFunction", 0)
         options = make_options("Conv2D", padding=VALID, strideW=1, strideH=1, fusedActivationFunction=activation)
-        assert source.params and weights.params
-        zeros = Tensor("bias", (units,), "int64", np.zeros(units, np.int64), bias_params(source.params, weights.params))
-        chain.add("CONV_2D", [*inputs, op.optional_input(2) or zeros], (1, 1, rows, units), options)
+        bias = op.optional_input(2) or zero_bias(source, weights)
+        chain.add("CONV_2D", [*inputs, bias], (1, 1, rows, units), options)
     # CMSIS-NN takes such an int8 Dense for a conv, and asserts that it has a scale for each channel.
-    elif rank(op) > 4 or (weights.dtype == source.dtype and not is_per_channel and rank(op) > 2 and not width % 4):
+    elif rank(op) > 4 or (weights.dtype == source.dtype and not is_per_channel and is_conv_shaped):
         op.set_options(keepNumDims=False)
         flat = chain.reshaped(source, (rows, width)) if len(source.shape) > 4 else source
         chain.add(op.kind, [flat, *op.inputs[1:]], (rows, units), op.options)
 
 
-def _transpose(op: Op, chain: _Chain) -> None:
+def _transpose(op: Op, chain: Chain) -> None:
     """Each step brings a run of axes to its place, as a swap of the middle two of four."""
     value, sizes = op.input(0), op.input(0).shape
     wanted = [axis for axis in (op.input(1).values % len(sizes)).tolist() if sizes[axis] > 1]
@@ -148,9 +157,11 @@ def _transpose(op: Op, chain: _Chain) -> None:
             order = blocks[0] + blocks[2] + blocks[1] + blocks[3]
 
 
-def _pad(op: Op, chain: _Chain) -> None:
+def _pad(op: Op, chain: Chain) -> None:
     """One axis at a time."""
     value, sizes = op.input(0), list(op.input(0).shape)
+    if not op.input(1).values.any():
+        chain.reshaped(value, sizes)
     for axis, widths in enumerate(op.input(1).values.tolist()):
         if any(widths):
             outer, inner = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
@@ -160,7 +171,7 @@ def _pad(op: Op, chain: _Chain) -> None:
             value = chain.add(op.kind, inputs, (1, outer, sizes[axis], inner))
 
 
-def _broadcasting(op: Op, chain: _Chain) -> None:
+def _broadcasting(op: Op, chain: Chain) -> None:
     """Neighbouring axes that both operands broadcast alike become one."""
     count, own = rank(op), 2 * (op.kind == "BATCH_MATMUL")
     axes = list(zip(*((1,) * (count - len(t.shape)) + t.shape for t in (*op.operands, op.output))))
