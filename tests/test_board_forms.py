@@ -24,7 +24,7 @@ def written(net, output, target="tflm", **settings):
     own, plain = (write_model(lower_for_shipping(form.model, each)) for each in (plan, replace(plan, target=LITERT)))
     assert np.array_equal(run(own, x, "reference"), run(plain, x, "reference"))
     assert violations(own, TARGETS[target]) == []
-    is_rewritten = [repr(op.operands) for op in ops_of(own)] != [repr(op.operands) for op in ops_of(plain)]
+    is_rewritten = len({repr([(op.kind, op.operands) for op in ops_of(content)]) for content in (own, plain)}) > 1
     assert bool(violations(plain, TARGETS[target])) == is_rewritten
     return ops_of(own)
 
@@ -74,11 +74,26 @@ def test_a_conv_1d_of_many_filters_has_its_input_cut_and_its_kernel_left():
     assert form_of(written(net, y)) == ["SLICE", (1, 3)]
 
 
-def test_a_depthwise_conv_of_one_channel_counts_as_a_conv():
+@pytest.mark.parametrize(("stride", "kinds"), [(3, ["CONV_2D"]), (4, ["PAD", "CONV_2D"])])
+def test_a_depthwise_conv_1d_of_one_channel_becomes_a_conv(stride, kinds):
     net = Net()
-    options = {"strideH": 1, "strideW": 4, "depthMultiplier": 3, "table": "DepthwiseConv2D"}
+    options = {"strideH": 1, "strideW": stride, "depthMultiplier": 3, "table": "DepthwiseConv2D"}
     y = net.op("DEPTHWISE_CONV_2D", net.input(1, 1, 54, 1), net.weights(1, 1, 7, 3), net.weights(3), **options)
-    assert form_of(written(net, y)) == ["PAD", (1, 7)]
+    assert [op.kind for op in written(net, y)] == kinds
+
+
+@pytest.mark.parametrize(("filters", "channels"), [(3, 60), (4, 59)])
+def test_a_long_sixteen_bit_conv_with_an_odd_filter_has_its_taps_in_fours(filters, channels):
+    net = Net()
+    ops = written(net, net.conv(net.input(1, 2, 2, 59), filters), scheme="int16")
+    assert ops[-1].input(1).shape == (filters, 3, 3, channels)
+
+
+@pytest.mark.parametrize(("order", "orders"), [([0, 1], []), ([-1, 0], [[0, 2, 1, 3]]), ([1, 0], [[1, 0]])])
+def test_a_transpose_moves_something_and_counts_axes_from_the_front(order, orders):
+    net = Net()
+    ops = written(net, net.op("TRANSPOSE", net.input(5, 8), order))
+    assert [op.input(1).values.tolist() for op in ops if op.kind == "TRANSPOSE"] == orders
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,9 @@ def _check_on_boards(
         yield "it would write beyond its buffer on an ESP32-S3"
     if cmsis_nn.misreads_broadcast(kind, output.dtype, [tensor.shape for tensor in inputs if tensor]):
         yield "CMSIS-NN misreads operands that broadcast in this way"
+    order = inputs[1].data if kind == "TRANSPOSE" and inputs[1] else None
+    if order is not None and cmsis_nn.misreads_order(output.dtype, order.view(np.int32).tolist()):
+        yield "CMSIS-NN misreads this order of axes"
     if cmsis_nn.wraps_around(kind, output.dtype, output.shape):
         yield "CMSIS-NN's result for a single value wraps around"
     slots = SPECS[kind].weighted

@@ -10,6 +10,7 @@ from tfq_post.graph.model import Op
 from tfq_post.ops.table import layout_of, spec_of
 
 _FEW_CHANNELS = 16  # up to which a transpose conv always adds up rows
+_FAST_TAPS = 512  # that the 16-bit kernels add in pairs; they take the rest one by one
 
 
 class Slide(NamedTuple):
@@ -70,6 +71,10 @@ class Conv(NamedTuple):
         return self.taps == 1 and not self.is_dilated
 
     @property
+    def is_one_row(self) -> bool:
+        return self.rows.length == self.rows.kernel == self.columns.dilation == 1 and not self.is_pointwise
+
+    @property
     def is_plain_depthwise(self) -> bool:
         """Whether the fast depthwise kernels take it."""
         return self.channels == self.filters and self.batch == 1 and not self.is_dilated
@@ -82,9 +87,8 @@ class Conv(NamedTuple):
     @property
     def takes_1_x_n_kernel(self) -> bool:
         """With Helium."""
-        is_conv = self.dtype == "int8" and (self.layout == "conv" or self.is_depthwise_of_one_channel)
-        is_flat = self.rows.length == self.rows.kernel == self.columns.dilation == 1 and not self.is_pointwise
-        return is_conv and is_flat and self.columns.stride * self.channels % 4 == 0
+        is_aligned = self.columns.stride * self.channels % 4 == 0
+        return self.layout == "conv" and self.dtype == "int8" and self.is_one_row and is_aligned
 
     @property
     def adds_up_rows(self) -> bool:
@@ -106,6 +110,10 @@ def conv_fault(conv: Conv, has_bias: bool) -> str | None:
     """What goes wrong on a board, if anything."""
     if misplaces_padding(conv):
         return "CMSIS-NN misplaces the padding of this conv of height 1"
+    if misjudges_buffer(conv):
+        return "CMSIS-NN may get too small a buffer for this depthwise conv of one channel"
+    if miscounts_taps(conv):
+        return "CMSIS-NN miscounts the taps of this long 16-bit conv's last filter"
     if misplaces_sums(conv):
         return "CMSIS-NN misplaces the rows or columns of this transpose conv"
     if lacks_needed_bias(conv, has_bias):
@@ -130,6 +138,19 @@ def misplaces_padding(conv: Conv) -> bool:
 def padded_windows(slide: Slide) -> int:
     """Those that reach into the padding; one that reaches both ends counts twice."""
     return sum(-(-padding // slide.stride) for padding in (slide.before, slide.after))
+
+
+def misjudges_buffer(conv: Conv) -> bool:
+    """Which kernel it will take depends on the stride, and tflite-micro asks for the buffer without setting that."""
+    return conv.is_depthwise_of_one_channel and conv.is_one_row
+
+
+def miscounts_taps(conv: Conv) -> bool:
+    """Without Helium, the filter that is left over from the pairs reads its odd taps twice."""
+    taps = conv.taps * conv.channels
+    return (
+        conv.layout == "conv" and conv.dtype == "int16" and conv.filters % 2 == 1 and taps > _FAST_TAPS and taps % 4 > 0
+    )
 
 
 def misplaces_sums(conv: Conv) -> bool:
@@ -160,6 +181,11 @@ def misreads_broadcast(kind: str, dtype: str, shapes: Sequence[Sequence[int]]) -
         return False
     first, second = ((1, 1, 1, *shape)[-3:] for shape in shapes)
     return any(own[0] > 1 and own[1:] == (1, 1) and other[1] > 1 for own, other in ((first, second), (second, first)))
+
+
+def misreads_order(dtype: str, order: Sequence[int]) -> bool:
+    """An 8-bit transpose swaps two axes even if all are to stay, and takes no axis that is counted from the end."""
+    return dtype == "int8" and (list(order) == sorted(order) or min(order) < 0)
 
 
 def wraps_around(kind: str, dtype: str, shape: Sequence[int]) -> bool:

@@ -20,7 +20,7 @@ from tfq_post.ops.board_timing import timing_for
 from tfq_post.ops.micro import FOUR_DIMENSIONAL, MOST_CONCATENATED
 from tfq_post.ops.table import is_grouped, rank
 from tfq_post.ops.targets import Target
-from tfq_post.transform.lower.board_windows import aligned_transposed_forms, exactly_fitting_forms
+from tfq_post.transform.lower import board_convs
 from tfq_post.transform.lower.chain import Chain, zero_bias
 
 
@@ -48,15 +48,22 @@ def _for_boards(op: Op, target: Target) -> Chain:
     chain = Chain(op)
     if conv := cmsis_nn.conv_of(op):
         if cmsis_nn.misplaces_padding(conv):
-            return _fastest(exactly_fitting_forms(op, conv), target)
+            return _fastest(board_convs.exactly_fitting_forms(op, conv), target)
         if cmsis_nn.misplaces_sums(conv):
-            return _fastest(aligned_transposed_forms(op, conv), target)
+            return _fastest(board_convs.aligned_transposed_forms(op, conv), target)
+        if cmsis_nn.misjudges_buffer(conv):
+            return board_convs.as_plain_conv(op)
+        if cmsis_nn.miscounts_taps(conv):
+            return board_convs.with_taps_in_fours(op, conv)
         if cmsis_nn.lacks_needed_bias(conv, has_bias=op.optional_input(3) is not None):
             chain.add(op.kind, [*op.inputs[:3], zero_bias(op.input(2), op.input(1))], op.output.shape, op.options)
     elif op.kind == "FULLY_CONNECTED":
         _dense(op, chain)
     elif op.kind in FOUR_DIMENSIONAL and rank(op) > 4:
         {"TRANSPOSE": _transpose, "PAD": _pad, "PADV2": _pad}.get(op.kind, _broadcasting)(op, chain)
+    elif op.kind == "TRANSPOSE" and op.input(1).is_constant:
+        if cmsis_nn.misreads_order(op.output.dtype, op.input(1).values.tolist()):
+            _transpose(op, chain)
     elif cmsis_nn.misreads_broadcast(op.kind, op.output.dtype, [tensor.shape for tensor in op.operands]):
         _broadcasting(op, chain)
     elif cmsis_nn.wraps_around(op.kind, op.output.dtype, op.output.shape):

@@ -1,4 +1,4 @@
-"""Equal forms of the convs whose windows CMSIS-NN misplaces. Each function gives all that it knows, to choose from."""
+"""Equal forms of the convs that CMSIS-NN gets wrong. Where there are several, a function gives all, to choose from."""
 
 import copy
 import itertools
@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfq_post.affine import Params
 from tfq_post.graph.model import Op, Tensor
-from tfq_post.graph.schema import VALID
+from tfq_post.graph.schema import VALID, make_options
 from tfq_post.ops.cmsis_nn import Conv, Slide, adds_columns_right, adds_rows_right
 from tfq_post.transform.lower.chain import Chain
 
@@ -32,6 +33,29 @@ def exactly_fitting_forms(op: Op, conv: Conv) -> Iterator[Chain]:
         chain, longer = Chain(op), _with_margins(weights, [(0, 0), (0, -slide.overhang)])
         chain.add(op.kind, [source, longer, *op.inputs[2:]], op.output.shape, _unpadded(op))
         yield chain
+
+
+def as_plain_conv(op: Op) -> Chain:
+    """Of a depthwise conv with one input channel."""
+    weights, chain = op.input(1), Chain(op)
+    assert weights.params
+    codes, params = weights.values.swapaxes(0, 3), Params(weights.dtype, weights.params.scale, axis=0)
+    filters = weights.derive("filters", shape=codes.shape, data=np.ascontiguousarray(codes), params=params)
+    shared = {name: value for name, value in vars(op.options).items() if name != "depthMultiplier"}
+    chain.add("CONV_2D", [op.input(0), filters, *op.inputs[2:]], op.output.shape, make_options("Conv2D", **shared))
+    return chain
+
+
+def with_taps_in_fours(op: Op, conv: Conv) -> Chain:
+    """A conv whose input and weights have a few more channels, of zeros."""
+    source, weights, chain = op.input(0), op.input(1), Chain(op)
+    more = next(count for count in range(4) if conv.taps * (conv.channels + count) % 4 == 0)
+    widths = [[0, 0], [0, 0], [0, 0], [0, more]]
+    padded = chain.add("PAD", [source, widths], (*source.shape[:3], conv.channels + more), like=source)
+    codes = np.pad(weights.values, widths)
+    deeper = weights.derive("deepened", shape=codes.shape, data=codes)
+    chain.add(op.kind, [padded, deeper, *op.inputs[2:]], op.output.shape, op.options)
+    return chain
 
 
 def aligned_transposed_forms(op: Op, conv: Conv) -> Iterator[Chain]:
