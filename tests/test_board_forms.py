@@ -89,10 +89,13 @@ def test_a_long_sixteen_bit_conv_with_an_odd_filter_has_its_taps_in_fours(filter
     assert ops[-1].input(1).shape == (filters, 3, 3, channels)
 
 
-@pytest.mark.parametrize(("order", "orders"), [([0, 1], []), ([-1, 0], [[0, 2, 1, 3]]), ([1, 0], [[1, 0]])])
-def test_a_transpose_moves_something_and_counts_axes_from_the_front(order, orders):
+@pytest.mark.parametrize(
+    ("order", "scheme", "orders"),
+    [([0, 1], "int8", []), ([-1, 0], "int16", [[0, 2, 1, 3]]), ([1, 0], "int8", [[1, 0]])],
+)
+def test_a_transpose_moves_something_and_counts_axes_from_the_front(order, scheme, orders):
     net = Net()
-    ops = written(net, net.op("TRANSPOSE", net.input(5, 8), order))
+    ops = written(net, net.op("TRANSPOSE", net.input(5, 8), order), scheme=scheme)
     assert [op.input(1).values.tolist() for op in ops if op.kind == "TRANSPOSE"] == orders
 
 

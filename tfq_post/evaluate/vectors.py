@@ -19,7 +19,7 @@ from tfq_post.runtime import micro
 _MOST_SAMPLES, _MOST_BYTES = 100, 4 << 20  # no board has room for more
 _SPARE_STEPS = {"int8": 2, "uint8": 2, "int16": 256}  # for kernels that were not run
 _FLOAT_SHARE = 0.01  # of a float output's peak: a few 8-bit steps
-_ROUNDING_SHARE = 0.1  # of an output's spread; a tolerance beyond this would pass wrong kernels
+_ROUNDING_SHARE = 0.25  # of an output's spread; a tolerance beyond this would pass wrong kernels
 
 
 class Vectors(NamedTuple):

@@ -184,8 +184,8 @@ def misreads_broadcast(kind: str, dtype: str, shapes: Sequence[Sequence[int]]) -
 
 
 def misreads_order(dtype: str, order: Sequence[int]) -> bool:
-    """An 8-bit transpose swaps two axes even if all are to stay, and takes no axis that is counted from the end."""
-    return dtype == "int8" and (list(order) == sorted(order) or min(order) < 0)
+    """An 8-bit transpose swaps two axes even if all are to stay. No transpose takes an axis counted from the end."""
+    return any(axis < 0 for axis in order) or (dtype == "int8" and list(order) == sorted(order))
 
 
 def wraps_around(kind: str, dtype: str, shape: Sequence[int]) -> bool:
