@@ -31,6 +31,7 @@ _WORST_DROP = 64.0  # times the tolerance; beyond this, one fall is like another
 _SMALL_BYTES, _SMALL_SHARE, _WELL_BELOW = 1 << 17, 0.005, 0.75
 _FEW_BYTES = 2048  # which a file that is already near its input's size may still grow by
 _LEAST_MISS = 2.0  # of a file that is poor or unrepaired, so that other forms are tried
+_MOST_SLOWDOWN = 2  # over the unrepaired file, where no op may be float
 
 
 def find_fault(candidate: Candidate, evaluator: Evaluator, splits: Sequence[Split]) -> Comparison | None:
@@ -116,7 +117,9 @@ class Repair(AccuracyGoal):
         """No slower than float by the cost table, or than the unrepaired file if that already is."""
         costs, choices = space.costs, space.choices(raised)
         in_float = costs.total_time(dict.fromkeys(choices, FLOAT_CHOICE))
-        return costs.total_time(choices) <= max(in_float, costs.start_time)
+        # On a board, small float ops are quicker than integer ones, which must not stand in the way of int16.
+        allowed = costs.start_time * (_MOST_SLOWDOWN if space.target.integer_only else 1)
+        return costs.total_time(choices) <= max(in_float, allowed)
 
     def with_further_steps(self, raised: Precisions, ladder: Ladder) -> Precisions:
         """Those that cost next to nothing, since a repair has no exact aim to stop at."""
