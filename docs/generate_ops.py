@@ -17,12 +17,12 @@ Generated from the op table by `python docs/generate_ops.py > docs/ops.md`.
 
 Each cell gives the activation types that the target has a kernel for. Any other op stays float between
 conversions and is reported; on an integer-only target it is an error. `ethos-u` stands for all its configurations,
-and `mediapipe` takes what `litert` takes.
+`tflm` for the boards too, and `litert` for `mediapipe` and `web`.
 """
 
 
 def page() -> str:
-    targets = [target for target in TARGETS.values() if target.name in ("litert", "tflm", "ethos-u", "edgetpu")]
+    targets = [target for target in TARGETS.values() if target.name in ("litert", "gpu", "tflm", "ethos-u", "edgetpu")]
     rows = [["op", *(target.name for target in targets), "output parameters"], ["---"] * (len(targets) + 2)]
     for kind, spec in sorted(OPS.items()):
         types = [" ".join(dtype for dtype in t.kernels if t.has_kernel(kind, dtype)) for t in targets]

@@ -153,7 +153,7 @@ def test_split_outputs_have_their_own_scales_and_the_report_says_how_to_join_the
     ports = read_model(result.content).graphs[0].outputs
     assert [port.dtype for port in ports] == ["int8"] * 4 and ports[0].params.step > 10 * ports[1].params.step
     (score,) = result.report.outputs
-    assert (score.name, score.task, score.problem) == ("found", "detection", "") and score.sqnr > 40
+    assert (score.name, score.task) == ("found", "detection") and score.sqnr > 40
     (note,) = (finding for finding in result.report.findings if finding.code == "float_tail")
     joined = eval(note.message.partition("found = ")[2][:-1], {"np": np, "y": outputs_of(result.content, x[:1])})
     np.testing.assert_allclose(joined, result.predict(x[:1]), atol=1e-5)

@@ -40,8 +40,8 @@ def recurrent(kind, steps):
 @pytest.mark.parametrize("kind", RECURRENT)
 def test_recurrent_layers(kind, steps):
     result = check(*recurrent(kind, steps), 24)
-    long_form = "WHILE" if kind in ("gru", "simple") else "UNIDIRECTIONAL_SEQUENCE_LSTM"
-    assert (long_form in kinds_of(result.content)) == (steps == 40)
+    assert ("WHILE" in kinds_of(result.content)) == (steps == 40)
+    assert result.report.runtimes[-1].verified
 
 
 def test_a_long_sequence_makes_no_larger_file():

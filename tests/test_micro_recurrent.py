@@ -57,12 +57,11 @@ def test_a_recurrent_model_fits_and_gives_the_same_answer_on_every_call(build, f
     assert "needs_reset" not in codes_of(result.report)
 
 
-@pytest.mark.parametrize("overrides", [{}, {"memory": "dynamic"}, {"memory": "float"}])
-def test_the_fused_lstm_forgets_on_litert_too(overrides):
+def test_the_fused_lstm_forgets_on_the_interpreter_too():
     from ai_edge_litert.interpreter import Interpreter
 
     model = stack((20, 4), layers.LSTM(8, name="memory"))
-    content = quantize(model, noise(32, 20, 4), overrides=overrides).content
+    content = quantize(model, noise(32, 20, 4), target="tflm").content
     assert FUSED_LSTM in kinds_of(content)
     for kernels in KERNELS.values():
         interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)

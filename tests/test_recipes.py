@@ -17,6 +17,7 @@ from tfq_post import QuantizationError, QuantizeCallback, Recipe
 from tfq_post.cli import main
 from tfq_post.graph.model import Model
 from tfq_post.graph.write import write_model
+from tfq_post.recipe.entries import Layer
 from tfq_post.recipe.steps import Step
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -105,7 +106,12 @@ def test_it_fits_a_model_that_was_rebuilt_and_retrained():
         "state": state,
         "overrides": {first.layers[-3].name: "float", f"input:{first.inputs[0].name}": "float"},
     }
-    before = quantize(first, X[None], repair=False, **options)
+    chosen = quantize(first, X[None], repair=False, **options).recipe
+    # On LiteRT only a recipe asks for the fused op.
+    fused = replace(chosen.form, fused_lstms=(next(each.name for each in first.layers if "lstm" in each.name),))
+    kept = {name: layer for name, layer in chosen.layers.items() if "lstm" not in name}
+    lstm = {name: Layer(structure=chosen.layers[name].structure) for name in fused.fused_lstms}
+    before = quantize(first, X[None], recipe=replace(chosen, form=fused, layers=kept | lstm))
     after = quantize(rebuilt, X[None], recipe=before.recipe)
     assert before.recipe.layers.keys().isdisjoint(after.recipe.layers)
     assert types_of(after) == types_of(before)

@@ -24,7 +24,7 @@ def test_every_kernel_that_micro_is_said_to_have_matches_litert(scheme):
     outputs = [(op_cases.CASES | op_cases.REWRITTEN)[kind](net, net.input(1, 4, 4, 4)) for kind in kinds]
     content = net.content(*(output[0] if isinstance(output, list | tuple) else output for output in outputs))
     x = net.data(16, low=0.5, high=7)
-    result = quantize(content, x, validation_data=x, scheme=scheme, target="tflm", tune=False)
+    result = quantize(content, x, validation_data=x, scheme=scheme, target="tflm", tune=False, task="regression")
     graph = read_model(result.content).graphs[0]
     inputs = [[t.params.quantize(v[i]) if t.params else v[i] for t, v in zip(graph.inputs, x)] for i in range(4)]
     found = micro.run_in_micro(result.content, inputs, [True] * 4, len(kinds), 1 << 20).outputs

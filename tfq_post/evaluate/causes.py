@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from tfq_post.affine import Params, energy, sqnr
 from tfq_post.data.samples import Sample
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
@@ -12,6 +15,7 @@ from tfq_post.evaluate.runner import Outputs, Runner
 from tfq_post.graph.names import Port
 
 _MOST_INPUTS = 8  # each takes a run of the float model
+_MOST_OUTPUTS = 8  # each takes a comparison of them all
 
 
 class PortTrial(NamedTuple):
@@ -41,8 +45,13 @@ def port_trials(
                 for s in samples
             ]
             yield trial("input", position, spec.name, reference.run(rounded))
-    for position, (name, port) in enumerate(zip(signature.output_names, outputs)):
-        if port.params and position not in interface.feedback.values():
-            expected = evaluator.expected(entry, samples)
-            actual = [[*run[:position], port.params.snap(run[position]), *run[position + 1 :]] for run in expected]
-            yield trial("output", position, name, actual)
+    expected, state = evaluator.expected(entry, samples), interface.feedback.values()
+    grids = {position: port.params for position, port in enumerate(outputs) if port.params and position not in state}
+    coarsest = sorted(grids, key=lambda position: _rounding_sqnr([run[position] for run in expected], grids[position]))
+    for position in sorted(coarsest[:_MOST_OUTPUTS]):
+        actual = [[*run[:position], grids[position].snap(run[position]), *run[position + 1 :]] for run in expected]
+        yield trial("output", position, signature.output_names[position], actual)
+
+
+def _rounding_sqnr(values: Sequence[np.ndarray], params: Params) -> float:
+    return sqnr(sum(map(energy, values)), sum(energy(params.snap(each) - each) for each in values))

@@ -121,7 +121,8 @@ def _check_op(
     if not quantized or kind not in OPS or spec.scale == "carries":
         return
     if any(tensor.dtype == "float32" for tensor in operands):
-        if weights is None and spec.role is not Role.LSTM:
+        # A hybrid op reads a quantized matrix or table, and gives floats.
+        if weights is None and spec.role is not Role.LSTM and spec.matrix != 1:
             yield "it mixes float and quantized operands"
         return
     dtype = (source if spec.weighted and source else quantized[0]).dtype

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from tfq_post.graph.custom_options import custom_options_of
 from tfq_post.graph.model import Op
-from tfq_post.graph.schema import kinds
+from tfq_post.graph.schema import DETECTION_POSTPROCESS, kinds
 from tfq_post.ops.cmsis_nn import Conv, Slide, conv_of, padded_windows
 from tfq_post.ops.spec import Role
-from tfq_post.ops.table import DETECTION_POSTPROCESS, has_role, layout_of
+from tfq_post.ops.table import has_role, layout_of
 from tfq_post.ops.targets import Target
 
 _REDUCTIONS = kinds("MEAN REDUCE_ALL REDUCE_MAX REDUCE_MIN")

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfq_post.graph.model import Graph, Model, Op, Tensor
+from tfq_post.graph.schema import DETECTION_POSTPROCESS
 from tfq_post.ops import board_buffers
 from tfq_post.ops.board_buffers import is_dense_run_as_conv, rounded_up
 from tfq_post.ops.memory import ALIGNMENT, SOFTMAX_TABLES, arena_size, byte_size
 from tfq_post.ops.spec import Role
-from tfq_post.ops.table import DETECTION_POSTPROCESS, FUSED_LSTM, has_role, layout_of, spec_of
+from tfq_post.ops.table import FUSED_LSTM, has_role, layout_of, spec_of
 
 # The interpreter's records, rounded up from measurements under an emulator.
 _FIXED, _PER_GRAPH, _PER_PORT, _PER_TENSOR, _PER_BUFFER, _PER_COPY = 112, 32, 64, 12, 4, 64

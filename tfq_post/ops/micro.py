@@ -3,9 +3,8 @@
 import re
 
 from tfq_post.graph.model import Model, Op
-from tfq_post.graph.schema import kinds
+from tfq_post.graph.schema import DETECTION_POSTPROCESS, kinds
 from tfq_post.ops.ethos_u import NPU_OP
-from tfq_post.ops.table import DETECTION_POSTPROCESS
 
 INT16_KERNELS = kinds(
     """ABS ADD ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BROADCAST_TO CONCATENATION CONV_2D

@@ -108,7 +108,7 @@ def _record(run: Run, request: Request) -> Record:
     )
     if not request.budget:
         return record
-    arena_bytes = (record.memory and record.memory.arena_bytes) or 0
+    arena_bytes = record.memory.firmware_arena_bytes if record.memory else 0
     budget = describe_budget(request.budget, run.by_folds or comparison, record.quantized_bytes, arena_bytes)
     folded = run.by_folds.samples if run.by_folds else 0
     searched = run.selection.search_samples

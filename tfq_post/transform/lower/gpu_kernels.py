@@ -1,6 +1,6 @@
 """Exact rewrites of a finished graph into the shapes that LiteRT's GPU accelerator takes."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from tfq_post.graph.slicing import slices_of
 from tfq_post.ops.gpu import MOST_DIMENSIONS, SHAPE_CHANGING_MASKS, SPLITS, is_padded_wrongly, is_strided_pointwise
 from tfq_post.ops.spec import Axes
 from tfq_post.ops.table import is_conversion, rank, spec_of
-from tfq_post.transform.builder import Builder
+from tfq_post.transform.lower.chain import Chain
 
 
 def fit_gpu_kernels(model: Model) -> None:
@@ -37,9 +37,9 @@ def _as_slices(op: Op, read: Collection[Tensor]) -> list[Op]:
     for part in op.outputs:
         shape = [*source.shape[:axis], part.shape[axis] if named_in else 1, *source.shape[axis + 1 :]]
         if part in read:
-            build = Builder(Op(op.kind, op.inputs, [part], layers=op.layers))
-            _reshaped(build, _add(build, "SLICE", [source, list(start), shape], shape), part.shape)
-            ops += build.finish()
+            chain = Chain(Op(op.kind, op.inputs, [part], layers=op.layers))
+            chain.sliced(source, start, shape)
+            ops += chain.finish()
         start[axis] += shape[axis]
     return ops
 
@@ -49,17 +49,17 @@ def _without_unit_axes(op: Op) -> list[Op]:
     axes, extra = spec_of(op).axes, rank(op) - MOST_DIMENSIONS
     if extra <= 0 or len(op.outputs) != 1 or not (axes or is_conversion(op) or op.kind == "TRANSPOSE"):
         return [op]
-    build, inputs = Builder(op), list[Any]()
+    chain, inputs = Chain(op), list[Any]()
     for slot, tensor in enumerate(op.operands):
         if (shortened := _shortened(op, slot, extra)) is None:
             return [op]
-        inputs.append(shortened if isinstance(shortened, list) else _reshaped(build, tensor, shortened))
+        inputs.append(shortened if isinstance(shortened, list) else chain.reshaped(tensor, shortened))
     if any(map(op.option, ("beginMask", "endMask", *SHAPE_CHANGING_MASKS))) or set(op.output.shape[:extra]) != {1}:
         return [op]
     if op.option("axis") is not None:
         op.set_options(axis=op.option("axis") % rank(op) - extra)
-    _add(build, op.kind, inputs, op.output.shape[extra:], op.options)
-    return _finished(op, build)
+    chain.add(op.kind, inputs, op.output.shape[extra:], op.options)
+    return chain.finish()
 
 
 def _shortened(op: Op, slot: int, extra: int) -> tuple[int, ...] | list | None:
@@ -80,39 +80,11 @@ def _shortened(op: Op, slot: int, extra: int) -> tuple[int, ...] | list | None:
 def _fitted(op: Op) -> list[Op]:
     if op.kind not in _REWRITES:
         return [op]
-    _REWRITES[op.kind](op, build := Builder(op))
-    return _finished(op, build)
+    _REWRITES[op.kind](op, chain := Chain(op))
+    return chain.finish()
 
 
-def _finished(op: Op, build: Builder) -> list[Op]:
-    if not build.ops:
-        return [op]
-    if build.ops[-1].output.shape != op.output.shape:
-        _reshaped(build, build.ops[-1].output, op.output.shape)
-    # The plan's reasons go by the op.
-    next((each for each in build.ops if each.kind == op.kind), build.ops[-1]).uid = op.uid
-    return build.finish()
-
-
-def _add(build: Builder, kind: str, inputs: Sequence[Any], shape: Sequence[int], options: Any = None) -> Tensor:
-    """The result is stored as the old op's is. A list among the inputs becomes an int32 constant."""
-    operands = [build.constant(each, "int32") if isinstance(each, list) else each for each in inputs]
-    result = build.add(kind, *operands, shape=shape, dtype=build.old.output.dtype)
-    build.ops[-1].options = options
-    return result
-
-
-def _reshaped(build: Builder, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if tensor.shape == tuple(shape):
-        return tensor
-    if tensor.is_constant:
-        return tensor.derive("reshaped", shape=tuple(shape), signature=None, data=tensor.values.reshape(shape))
-    result = _add(build, "RESHAPE", [tensor, list(shape)], shape)
-    result.dtype, result.params = tensor.dtype, tensor.params
-    return result
-
-
-def _strided_slice(op: Op, build: Builder) -> None:
+def _strided_slice(op: Op, chain: Chain) -> None:
     """As a plain slice in four dimensions, with reshapes for the axes that it adds or drops."""
     source, slices = op.input(0), slices_of(op)
     if slices is None or len(source.shape) > MOST_DIMENSIONS:
@@ -123,21 +95,21 @@ def _strided_slice(op: Op, build: Builder) -> None:
     missing = MOST_DIMENSIONS - len(source.shape)
     rising = [range(1)] * missing + [each[::-1] if each.step < 0 else each for each in slices]
     bounds = [[each[0] for each in rising], [each[-1] + 1 for each in rising], [each.step for each in rising]]
-    shape, deep = list(map(len, rising)), _reshaped(build, source, (1,) * missing + source.shape)
-    value = _add(build, "STRIDED_SLICE", [deep, *bounds], shape, make_options("StridedSlice"))
+    shape, deep = list(map(len, rising)), chain.reshaped(source, (1,) * missing + source.shape)
+    value = chain.add("STRIDED_SLICE", [deep, *bounds], shape, make_options("StridedSlice"))
     for axis in backwards:
-        value = _add(build, "REVERSE_V2", [value, [missing + axis]], shape)
+        value = chain.add("REVERSE_V2", [value, [missing + axis]], shape)
 
 
-def _pad(op: Op, build: Builder) -> None:
+def _pad(op: Op, chain: Chain) -> None:
     source, widths = op.operands[:2]
     if len(source.shape) < 3 and widths.is_constant:
         ones = (1,) * (MOST_DIMENSIONS - len(source.shape))
-        inputs = [_reshaped(build, source, ones + source.shape), [[0, 0]] * len(ones) + widths.values.tolist()]
-        _add(build, op.kind, inputs + op.inputs[2:], ones + op.output.shape, op.options)
+        inputs = [chain.reshaped(source, ones + source.shape), [[0, 0]] * len(ones) + widths.values.tolist()]
+        chain.add(op.kind, inputs + op.inputs[2:], ones + op.output.shape, op.options)
 
 
-def _gather(op: Op, build: Builder) -> None:
+def _gather(op: Op, chain: Chain) -> None:
     table, indices = op.operands
     if op.option("batchDims") or (len(indices.shape) == 1 and indices.dtype == "int32"):
         return
@@ -147,19 +119,17 @@ def _gather(op: Op, build: Builder) -> None:
         return
     axis = op.option("axis", 0) % len(table.shape)
     shape = (*table.shape[:axis], indices.size, *table.shape[axis + 1 :])
-    _add(build, op.kind, [table, _reshaped(build, indices, (indices.size,))], shape, op.options)
+    chain.add(op.kind, [table, chain.reshaped(indices, (indices.size,))], shape, op.options)
 
 
-def _tiled(build: Builder, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    aligned = _reshaped(build, tensor, (1,) * (len(shape) - len(tensor.shape)) + tensor.shape)
+def _tiled(chain: Chain, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    aligned = chain.reshaped(tensor, (1,) * (len(shape) - len(tensor.shape)) + tensor.shape)
     if aligned.shape == shape:
         return aligned
-    result = _add(build, "TILE", [aligned, np.floor_divide(shape, aligned.shape).tolist()], shape)
-    result.dtype, result.params = tensor.dtype, tensor.params
-    return result
+    return chain.add("TILE", [aligned, np.floor_divide(shape, aligned.shape).tolist()], shape, like=tensor)
 
 
-def _transpose_conv(op: Op, build: Builder) -> None:
+def _transpose_conv(op: Op, chain: Chain) -> None:
     """A slice takes the place of padding that would go wrong, and the activation becomes an op of its own."""
     activation, params, shape = op.activation, op.output.params, op.output.shape
     taps, strides = np.array(op.input(1).shape[1:3]), np.array([op.option("strideH"), op.option("strideW")])
@@ -172,81 +142,81 @@ def _transpose_conv(op: Op, build: Builder) -> None:
     if crops:
         op.set_options(padding=VALID)
         whole = [shape[0], *(shape[1:3] + taps - strides).tolist(), shape[3]]
-        value = _add(build, op.kind, [whole, *op.inputs[1:]], whole, op.options)
-        value = _add(build, "SLICE", [value, [0, *((taps - strides) // 2).tolist(), 0], list(shape)], shape)
+        value = chain.add(op.kind, [whole, *op.inputs[1:]], whole, op.options)
+        value = chain.add("SLICE", [value, [0, *((taps - strides) // 2).tolist(), 0], list(shape)], shape)
     else:
-        value = _add(build, op.kind, op.inputs, shape, op.options)
+        value = chain.add(op.kind, op.inputs, shape, op.options)
     if activation != "NONE" and not clamps_anyway:
-        _add(build, activation, [value], shape)
+        chain.add(activation, [value], shape)
 
 
-def _l2_normalization(op: Op, build: Builder) -> None:
+def _l2_normalization(op: Op, chain: Chain) -> None:
     """x * rsqrt(max(sum(x^2), 1e-12)). Having no int8 kernel here, the op is float."""
     source = op.input(0)
-    total = _over_last_axis(build, "SUM", build.add("MUL", source, source))
-    root = build.add("RSQRT", build.add("MAXIMUM", total, 1e-12, shape=total.shape), shape=total.shape)
-    build.add("MUL", source, root)
+    total = _over_last_axis(chain, "SUM", chain.add("MUL", [source, source], source.shape, make_options("Mul")))
+    root = chain.add("RSQRT", [chain.add("MAXIMUM", [total, constant("least", 1e-12)], total.shape)], total.shape)
+    chain.add("MUL", [source, root], source.shape, make_options("Mul"))
 
 
-def _log_softmax(op: Op, build: Builder) -> None:
+def _log_softmax(op: Op, chain: Chain) -> None:
     """z - log(sum(exp(z))), where z = x - max(x). This op is float too."""
-    shifted = build.add("SUB", op.input(0), _over_last_axis(build, "REDUCE_MAX", op.input(0)))
-    total = _over_last_axis(build, "SUM", build.add("EXP", shifted))
-    build.add("SUB", shifted, build.add("LOG", total, shape=total.shape))
+    source, shape = op.input(0), op.output.shape
+    shifted = chain.add("SUB", [source, _over_last_axis(chain, "REDUCE_MAX", source)], shape, make_options("Sub"))
+    total = _over_last_axis(chain, "SUM", chain.add("EXP", [shifted], shape))
+    chain.add("SUB", [shifted, chain.add("LOG", [total], total.shape)], shape, make_options("Sub"))
 
 
-def _over_last_axis(build: Builder, kind: str, tensor: Tensor) -> Tensor:
-    axis = build.constant([len(tensor.shape) - 1], "int32")
-    return build.add(kind, tensor, axis, shape=(*tensor.shape[:-1], 1), keepDims=True)
+def _over_last_axis(chain: Chain, kind: str, tensor: Tensor) -> Tensor:
+    options = make_options("Reducer", keepDims=True)
+    return chain.add(kind, [tensor, [len(tensor.shape) - 1]], (*tensor.shape[:-1], 1), options)
 
 
-def _dense(op: Op, build: Builder) -> None:
+def _dense(op: Op, chain: Chain) -> None:
     """The accelerator gives wrong numbers where the op flattens its input itself."""
     source, width = op.input(0), op.input(1).shape[-1]
     if source.shape[-1:] != (width,):
-        rows = _reshaped(build, source, (source.size // width, width))
-        _add(build, op.kind, [rows, *op.inputs[1:]], op.output.shape, op.options)
+        rows = chain.reshaped(source, (source.size // width, width))
+        chain.add(op.kind, [rows, *op.inputs[1:]], op.output.shape, op.options)
 
 
-def _conv(op: Op, build: Builder) -> None:
+def _conv(op: Op, chain: Chain) -> None:
     """A slice takes the stride of a 1x1 conv, which the accelerator gets wrong if the weights are quantized."""
     if is_strided_pointwise(op):
         source, strides = op.input(0), [1, op.option("strideH"), op.option("strideW"), 1]
         inputs, shape = [source, [0] * 4, list(source.shape), strides], (*op.output.shape[:3], source.shape[3])
-        taken = _add(build, "STRIDED_SLICE", inputs, shape, make_options("StridedSlice"))
-        taken.dtype, taken.params = source.dtype, source.params
+        taken = chain.add("STRIDED_SLICE", inputs, shape, make_options("StridedSlice"), like=source)
         op.set_options(strideH=1, strideW=1)
-        _add(build, op.kind, [taken, *op.inputs[1:]], op.output.shape, op.options)
+        chain.add(op.kind, [taken, *op.inputs[1:]], op.output.shape, op.options)
 
 
-def _pack(op: Op, build: Builder) -> None:
+def _pack(op: Op, chain: Chain) -> None:
     """A concatenation, since PACK aborts if it is given one tensor twice."""
     if len(set(op.operands)) < len(op.operands):
         axis = op.option("axis") % len(op.output.shape)
         shape = [1 if each == axis else size for each, size in enumerate(op.output.shape)]
-        parts = [_reshaped(build, tensor, shape) for tensor in op.operands]
-        _add(build, "CONCATENATION", parts, op.output.shape, make_options("Concatenation", axis=axis))
+        parts = [chain.reshaped(tensor, shape) for tensor in op.operands]
+        chain.add("CONCATENATION", parts, op.output.shape, make_options("Concatenation", axis=axis))
 
 
-def _batch_matmul(op: Op, build: Builder) -> None:
+def _batch_matmul(op: Op, chain: Chain) -> None:
     """The accelerator broadcasts neither operand."""
     batch = op.output.shape[:-2]
     if any(tensor.shape[:-2] != batch and not tensor.is_constant for tensor in op.operands):
-        inputs = [_tiled(build, tensor, batch + tensor.shape[-2:]) for tensor in op.operands]
-        _add(build, op.kind, inputs, op.output.shape, op.options)
+        inputs = [_tiled(chain, tensor, batch + tensor.shape[-2:]) for tensor in op.operands]
+        chain.add(op.kind, inputs, op.output.shape, op.options)
 
 
-def _as_reshape(op: Op, build: Builder) -> None:
-    _add(build, "RESHAPE", [op.input(0), list(op.output.shape)], op.output.shape)
+def _as_reshape(op: Op, chain: Chain) -> None:
+    chain.reshaped(op.input(0), op.output.shape)
 
 
-_REWRITES: dict[str, Callable[[Op, Builder], object]] = {
+_REWRITES: dict[str, Callable[[Op, Chain], object]] = {
     "STRIDED_SLICE": _strided_slice,
     "PAD": _pad,
     "PADV2": _pad,
     "MIRROR_PAD": _pad,
     "GATHER": _gather,
-    "BROADCAST_TO": lambda op, build: _tiled(build, op.input(0), op.output.shape),
+    "BROADCAST_TO": lambda op, chain: _tiled(chain, op.input(0), op.output.shape),
     "BATCH_MATMUL": _batch_matmul,
     "TRANSPOSE_CONV": _transpose_conv,
     "L2_NORMALIZATION": _l2_normalization,
