@@ -115,7 +115,7 @@ def compare_outputs(
         if all(observed[i].typical for i in task.outputs):
             judgements = task.judge([observed[i] for i in task.outputs], [scores[i] for i in task.outputs])
             for i, judgement in zip(task.outputs, judgements):
-                scores[i], uncertainty = _judged(scores[i], _with_pieces(judgement, task, observed[i]))
+                scores[i], uncertainty = with_judgement(scores[i], _with_pieces(judgement, task, observed[i]))
                 task_uncertainties.append(uncertainty)
     worst = np.argsort(-noise.sum(1), kind="stable")[:_MOST_CHANGED].tolist()
     return Comparison(
@@ -159,7 +159,7 @@ def _with_pieces(judgement: Judgement, task: Task, observed: Observed) -> Judgem
     return replace(judgement, views=[*judgement.views, *worst_piece(observed.typical, task.pieces, limit)])
 
 
-def _judged(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, float]:
+def with_judgement(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, float]:
     """The score with the figures of the view that has least to spare, and that view's uncertainty."""
     if not judgement.views:
         return score, 0.0
@@ -175,6 +175,7 @@ def _judged(score: OutputScore, judgement: Judgement) -> tuple[OutputScore, floa
         allowance=allowance,
         cosine=judgement.cosine,
         map_to_float=judgement.map_to_float,
+        kl=judgement.kl,
         error_growth=judgement.error_growth,
         problem=next(filter(None, problems), ""),
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.special import log_softmax
 
 from tfq_post.data.labels import are_class_numbers, are_one_hot
 from tfq_post.errors import QuantizationError, brief
@@ -63,6 +64,16 @@ def _auc(by_column: bool, task: Task, labels: np.ndarray, predictions: np.ndarra
     return float(np.mean(areas)) if areas else np.nan
 
 
+def _perplexity(task: Task, labels: np.ndarray, predictions: np.ndarray) -> float:
+    """One sample at a time, since a vocabulary makes the scores large."""
+    losses = []
+    for tokens, scores in zip(labels, predictions):
+        rows = scores.reshape(-1, scores.shape[-1])
+        logarithms = log_softmax(rows, 1) if task.is_logits else np.log(task.for_loss(rows))
+        losses.append(-logarithms[np.arange(len(rows)), np.ravel(tokens).astype(int)].mean())
+    return float(np.exp(np.mean(losses, dtype=np.float64)))
+
+
 def _errors(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     return labels.reshape(predictions.shape).astype(np.float64) - predictions
 
@@ -74,6 +85,7 @@ _NAMED: dict[str, tuple[Callable, bool]] = {
     "cosine": (lambda _, labels, predictions: cosines(labels.reshape(predictions.shape), predictions), True),
     "f1": (partial(_overlap, 2), True),
     "iou": (partial(_overlap, 1), True),
+    "perplexity": (_perplexity, False),
     "mae": (lambda _, labels, predictions: np.abs(_errors(labels, predictions)), False),
     "mse": (lambda _, labels, predictions: np.square(_errors(labels, predictions)), False),
 }

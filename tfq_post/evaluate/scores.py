@@ -3,7 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse")  # of one output and an array of labels
+PERPLEXITY = "perplexity"
+METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse", PERPLEXITY)  # of one output and an array of labels
 DETECTION_METRICS = ("map", "map50")  # which a detector gets by itself, where boxes are its labels
 METRIC_NAMES = (*METRICS, *DETECTION_METRICS)  # those that users can ask for
 LOSS = "loss"  # the name of the compiled loss among the metrics
@@ -35,6 +36,7 @@ class OutputScore:
     evidence: str = added_later("")  # for the task: "stated", "loss", "graph", "labels" or "none"
     view: str = added_later("")  # what `task_sqnr` is of, such as "relative to each value"
     map_to_float: float | None = added_later(None)  # a detector's mAP, with the float model's detections as labels
+    kl: float | None = added_later(None)  # a language model's mean KL divergence from the float one, in nats a token
     allowance: float = added_later(0.0)  # dB by which that view's limit lies below the usual one
 
 

@@ -46,6 +46,11 @@ def _view(name: str, signal: np.ndarray, noise: np.ndarray, limit: float | None)
     return View(name, sqnr(signal.sum(), noise.sum()), interval, uncertainty if uncertainty >= 0 else 1.0, limit)
 
 
+def of_energies(signal: np.ndarray, noise: np.ndarray) -> View:
+    """From each sample's own."""
+    return _view("", signal, noise, None)
+
+
 def of_mean_errors(errors: Sequence[np.ndarray]) -> View:
     """From each sample's errors, as shares of the signal. Their mean is squared, so that one outlier cannot rule."""
     counts, sums = np.array([[len(each), each.sum()] for each in errors]).T

@@ -10,8 +10,9 @@ from tfq_post.storage import NO_UNKNOWN_KEYS
 DataType = Literal["float", "int8", "uint8", "int16"]
 WeightBits = Literal[4, 8, 16, 32]  # 16 and 32 are floats
 TaskKind = Literal[
-    "classification", "binary", "multilabel", "mask", "regression", "embedding", "image", "detection", "state"
-]
+    "classification", "binary", "multilabel", "mask", "regression", "embedding", "image", "detection", "language",
+    "state",
+]  # fmt: skip
 # What a program does with logits, which says where their range may be cut short.
 Decides = Literal["threshold", "logit threshold", "top logit"]
 Evidence = Literal["stated", "loss", "graph", "labels"]  # for a task, the strongest first

@@ -203,6 +203,8 @@ def task_figures(output: OutputScore) -> str:
     figures = []
     if output.task == "classification" and output.agreement is not None:
         figures.append(f"top-class agreement {output.agreement:.1%}")
+    if output.kl is not None:
+        return f"mean KL {output.kl:.2g}, and the same top token at {output.agreement:.1%} of the positions"
     if output.positives:
         figures.append(f"{output.misses} of {output.positives:,} positives missed, {output.false_alarms} false alarms")
     if output.map_to_float is not None:

@@ -12,6 +12,7 @@ from tfq_post.evaluate.tasks.binary import Binary
 from tfq_post.evaluate.tasks.classification import Classification
 from tfq_post.evaluate.tasks.detection import Detection
 from tfq_post.evaluate.tasks.embedding import Embedding
+from tfq_post.evaluate.tasks.language import Language
 from tfq_post.evaluate.tasks.regression import Regression
 from tfq_post.evaluate.tasks.state import State
 from tfq_post.evaluate.tasks.task import Clues, Task
@@ -25,7 +26,7 @@ from tfq_post.ops.table import spec_of
 
 # On the same evidence, an earlier one comes first.
 TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
-TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds} | {"detection": Detection}
+TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds} | {"detection": Detection, "language": Language}
 _LOOKED_AT = 1 << 20  # values
 
 
@@ -85,6 +86,8 @@ def _task(clues: Clues, stated: str | None) -> Task:
 def _by_evidence(clues: Clues) -> Iterator[Task | None]:
     # A loss on one of a detector's outputs says less than the boxes that they make together.
     yield Detection.from_graph(clues)
+    # So does a cross-entropy, beside logits over the model's own vocabulary.
+    yield Language.from_graph(clues)
     yield from (task.from_loss(clues) for task in TASKS)
     yield from (task.from_graph(clues) for task in TASKS)
     yield from (task.from_labels(clues) for task in TASKS)

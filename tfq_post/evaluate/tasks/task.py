@@ -96,6 +96,7 @@ class Judgement:
     cosine: float | None = None
     error_growth: float | None = None
     map_to_float: float | None = None
+    kl: float | None = None
 
 
 @dataclass(frozen=True)
