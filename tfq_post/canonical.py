@@ -21,7 +21,7 @@ from tfq_post.transform.canonicalize.fuse import fuse
 from tfq_post.transform.canonicalize.inline_composites import inline_composites
 from tfq_post.transform.canonicalize.integer_ids import drop_negative_ids, retype_id_inputs
 from tfq_post.transform.canonicalize.prune import prune
-from tfq_post.transform.canonicalize.rewrite_ops import rewrite_ops
+from tfq_post.transform.canonicalize.rewrite_ops import rewrite_constant_matmuls, rewrite_ops
 from tfq_post.transform.canonicalize.share_differences import share_differences
 from tfq_post.transform.canonicalize.sink_transposes import sink_transposes
 from tfq_post.transform.canonicalize.static_loops import simplify_loops
@@ -74,6 +74,15 @@ def simplified(model: Model, splits: Sequence[Split], recipe: Recipe, keeps_fuse
         _settle_shapes(model, splits)
     verify(model)
     describe(model, recipe)
+    return model
+
+
+def simplified_for_float(model: Model) -> Model:
+    """The passes that a model needs if its activations stay float and its stored shapes are true. They edit `model`."""
+    fold_constants(model, evaluate)
+    rewrite_constant_matmuls(model)
+    prune(model)
+    verify(model)
     return model
 
 

@@ -23,6 +23,7 @@ from tfq_post.recipe.recipe import (
     Concat,
     CustomOpForm,
     Estimator,
+    KvCache,
     Recipe,
     RnnState,
     Scheme,
@@ -38,6 +39,7 @@ CHOICES: dict[str, tuple] = {
     "io": get_args(DataType),
     "target": get_args(TargetName),
     "rnn_state": get_args(RnnState),
+    "kv_cache": get_args(KvCache),
     "estimator": get_args(Estimator),
     "concat": get_args(Concat),
 }
@@ -72,6 +74,7 @@ class Options:
     dynamic_batch: bool = False
     unroll: int | None = None
     rnn_state: str = "variables"
+    kv_cache: str = "float"
     task: str | Mapping[str, str] | None = None
     max_drop: float | Mapping[str, float] | None = None
     min_sqnr: float | None = None

@@ -8,6 +8,7 @@ from tfq_post.build import build
 from tfq_post.calibrate.calibration import Calibration, calibrate, from_statistics
 from tfq_post.calibrate.statistics import Statistics
 from tfq_post.data.splits import HELD_OUT, Split
+from tfq_post.decoder.pipeline import quantize_decoder, takes_decoder_flow
 from tfq_post.errors import QuantizationError
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.tasks.recognition import stated_tasks
@@ -20,7 +21,7 @@ from tfq_post.options import Options, parse_options
 from tfq_post.output_tasks import recorded_tasks, with_tasks
 from tfq_post.overrides import reproducing_overrides
 from tfq_post.plan.planner import Planner
-from tfq_post.prepare import Prepared, check_data, check_options, prepare
+from tfq_post.prepare import Prepared, check_data, check_options, open_model, prepare, prepare_opened
 from tfq_post.progress import showing
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.recipe.steps import STEPS_ON_SAMPLES, Step
@@ -45,7 +46,11 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     """
     settings = parse_options(options)
     with showing(settings.verbose):
-        result = _quantized(prepare(model, data, settings), settings)
+        source, data = open_model(model, data, settings)
+        if takes_decoder_flow(source, data, settings):
+            result = quantize_decoder(source, data, settings)
+        else:
+            result = _quantized(prepare_opened(source, data, settings), settings)
     warn_or_raise(result.report, result, settings.strict)
     return result
 

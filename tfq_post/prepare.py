@@ -3,7 +3,7 @@
 import itertools
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfq_post.calibrate.statistics import Statistics, fingerprint
 from tfq_post.canonical import normalized, simplified
@@ -39,10 +39,29 @@ class Prepared:
     recipe: Recipe  # the user's own in this model's names, or what the options say
 
 
-def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> Prepared:
-    """Unless it `validates`, all of the data calibrates."""
-    recipe, peeked = options.starting_recipe, replayable(data)
+class Opened(NamedTuple):
+    source: Source
+    data: Any  # still to be read from its start
+
+
+def open_model(model: Any, data: Any, options: Options) -> Opened:
+    """Exporting a model may have to look at its first sample."""
+    peeked = replayable(data)
     source = _open_as_measured(model, peeked, options)
+    return Opened(source, data if peeked is data else peeked.resumed())
+
+
+def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> Prepared:
+    return prepare_opened(*open_model(model, data, options), options, validates)
+
+
+def prepare_opened(source: Source, data: Any, options: Options, validates: bool = True) -> Prepared:
+    """Unless it `validates`, all of the data calibrates."""
+    recipe = options.starting_recipe
+    if recipe.kv_cache != "float":
+        raise QuantizationError(
+            "kv_cache is for a decoder with LiteRT's signatures that is given token ids. For other state, use `io`."
+        )
     check_float(source)
     canonical = normalized(source.model, recipe)
     if options.recipe:
@@ -55,7 +74,7 @@ def prepare(model: Any, data: Any, options: Options, validates: bool = True) -> 
         state=recipe.state,
     )
     validation_data = options.validation_data if validates else None
-    splits = draw_splits(canonical, data if peeked is data else peeked.resumed(), validation_data, sampling)
+    splits = draw_splits(canonical, data, validation_data, sampling)
     # Stored statistics may have no ranges for the inside of a fused op.
     canonical = simplified(canonical, splits, recipe, keeps_fused_lstms=options.statistics is not None)
     named, binding = bind_layers(source.keras, canonical, splits[0])

@@ -14,6 +14,7 @@ from tfq_post.evaluate.predictor import Predictor
 from tfq_post.evaluate.runner import Outputs, Runner
 from tfq_post.evaluate.runtimes.micro import estimated_memory
 from tfq_post.evaluate.vectors import check_vector_count, make_vectors
+from tfq_post.graph.model import Model
 from tfq_post.graph.read import read_model
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.report.c_source import write_c_source
@@ -40,6 +41,7 @@ class Result:
     _samples: list[Sample] = field(default_factory=list)  # for test vectors
     recipe: Recipe = field(default_factory=Recipe)  # every decision, to save and replay
     tail: bytes | None = None  # with `cut_at` or `split_outputs`, a float .tflite that finishes the job
+    _predict_text: Callable[[bytes, Model, Any], Any] | None = None  # for a decoder, from token ids to logits
 
     def __repr__(self) -> str:
         return f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
@@ -81,6 +83,8 @@ class Result:
         Gives an array for one output, and for several a list, or a dict if the Keras model does.
         """
         model = replace(read_model(self.content), tail=read_model(self.tail) if self.tail else None)
+        if self._predict_text and signature is None:
+            return self._predict_text(self.content, model, x)
 
         def run(entry: int, samples: Sequence[Sample]) -> Outputs:
             return Runner(self.content, model, entry, self._interfaces[entry]).run(samples)

@@ -148,6 +148,7 @@ def _add_quantization_flags(parser: argparse.ArgumentParser) -> None:
     add("--dynamic-batch", **switch, help="leave a Keras model's batch size open")
     add("--unroll", type=int, metavar="STEPS", help="unroll recurrent layers up to this length; default: by target")
     add("--rnn-state", choices=CHOICES["rnn_state"], help="where a stateful Keras RNN keeps it; default: variables")
+    add("--kv-cache", choices=CHOICES["kv_cache"], help="the type of a text decoder's cache; default: float")
     add("--max-bytes", type=int, metavar="N", help="mix 4 and 8 bits to fit the file in this")
     add("--max-arena", type=int, metavar="N", help="the most bytes of arena on a microcontroller")
     add("--sensitivity", action=argparse.BooleanOptionalAction, help="measure each layer; default: for --report")

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from tfq_post.errors import QuantizationError, brief
-from tfq_post.evaluate.baseline import tolerance
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.evaluate.predictor import Predictor
-from tfq_post.evaluate.scores import MetricScore
+from tfq_post.evaluate.scores import MetricScore, tolerance
 
 _NAME = "evaluate"  # of a single number
 
 
 class UserFunction:
-    def __init__(self, function: Callable[[Predictor], Any], reference: Predictor) -> None:
+    def __init__(self, function: Callable[[Callable], Any], reference: Callable) -> None:
         self._function, self._reference = function, reference
         self._known: dict[int, dict[str, float]] = {}
 
@@ -26,7 +24,7 @@ class UserFunction:
         """The float model's figures, by name."""
         return self._measured(self._reference, "float")
 
-    def scores(self, predictor: Predictor, file_hash: int) -> list[MetricScore]:
+    def scores(self, predictor: Callable, file_hash: int) -> list[MetricScore]:
         if not np.isfinite(list(self.original.values())).all():
             raise QuantizationError(
                 f"`evaluate` gives {self.original} for the float model. It must give finite numbers."
@@ -42,7 +40,7 @@ class UserFunction:
         # A figure that is no longer a number has fallen beyond any limit.
         return [_score(name, self.original[name], float(np.nan_to_num(figures[name], nan=-3e38))) for name in figures]
 
-    def _measured(self, predictor: Predictor, model: str) -> dict[str, float]:
+    def _measured(self, predictor: Callable, model: str) -> dict[str, float]:
         try:
             returned = self._function(predictor)
         except Exception as error:

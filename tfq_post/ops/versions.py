@@ -18,6 +18,8 @@ MIXED_KERNELS = {
     ("FULLY_CONNECTED", "float32", "int8"): (9, 12),
     ("FULLY_CONNECTED", "float32", "int4"): (12, 12),
     ("BATCH_MATMUL", "float32", "int8"): (4, 4),
+    ("EMBEDDING_LOOKUP", "float32", "int8"): (3, 4),
+    ("EMBEDDING_LOOKUP", "float32", "int4"): (4, 4),
     (FUSED_LSTM, "float32", "int8"): (3, 3),
 }
 _DEQUANTIZE = {"uint8": 1, "int8": 2, "int16": 3, "float16": 3, "int4": 6}
@@ -44,6 +46,8 @@ def lowest_version(op: Op) -> int:
     if op.kind == "CUSTOM" or not quantized:
         return max(op.version, kernel_version(op, "float32"))
     slots = spec_of(op).weighted
+    if op.kind == "EMBEDDING_LOOKUP" and op.output.is_float:
+        return kernel_version(op, "float32", op.input(1).dtype, _per_channel(op, 1))
     if slots or op.kind in ("BATCH_MATMUL", FUSED_LSTM):
         weights = 2 if op.kind == FUSED_LSTM else 1
         activations = op.input(slots.input if slots else 0).dtype

@@ -77,3 +77,4 @@ class Plan:
     clashes: list[Clash] = field(default_factory=list)
     port_types: dict[Port, DataType] = field(default_factory=dict)  # as the file has them
     target: Target = LITERT
+    looks_up_stored_tables: bool = False  # as against expanding each to float when the file loads

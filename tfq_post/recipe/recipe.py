@@ -28,6 +28,7 @@ TargetName = Literal[
 Estimator = Literal["minmax", "percentile", "mse"]
 Concat = Literal["auto", "share", "rescale"]
 CustomOpForm = Literal["integer", "float_output"]
+KvCache = Literal["float", "int8"]
 RnnState = Literal["variables", "ports"]
 Int16Ops = Literal["lstm_cells", "normalizations", "small_values"]
 Effort = Literal["none", "normal", "high"]
@@ -86,6 +87,7 @@ class Recipe:
     dynamic_batch: bool = False
     unroll: int | None = None
     rnn_state: RnnState = "variables"
+    kv_cache: KvCache = "float"
     state: Mapping[str, str] = field(default_factory=dict)
     labels: tuple[str, ...] | None = None
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None

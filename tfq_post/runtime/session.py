@@ -1,7 +1,8 @@
 """One graph of a written model, loaded in the LiteRT interpreter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -104,3 +105,16 @@ class SignatureSession(Session):
         with _explained():
             named = self.interpreter.get_signature_runner(self.key)(**dict(zip(self.input_names, inputs)))
         return [named[name] for name in self.output_names]
+
+
+class Signatures(Session):
+    """Runs any signature, on arrays by name. All of them share one interpreter, and so its weights."""
+
+    def __init__(self, source: bytes | Path, threads: int) -> None:
+        super().__init__(source, threads=threads)
+        self.allocate()
+        self._runner = cache(self.interpreter.get_signature_runner)
+
+    def call(self, key: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with _explained():
+            return self._runner(key)(**inputs)

@@ -20,13 +20,13 @@ _CPU_WORK, _GPU_WORK = 5e7, 1e9
 def on_compiled_model(trial: RuntimeTrial) -> RuntimeResult:
     model = trial.written.model
     if layers := [op.layer for op in model.ops() if any(tensor.is_variable for tensor in op.operands)]:
-        return _refused(CPU, f"it refuses the variable tensors that hold the state of {listed(layers)}")
+        return refused(CPU, f"it refuses the variable tensors that hold the state of {listed(layers)}")
     ports = model.graphs[0].inputs + model.graphs[0].outputs
     # The Python binding has no buffer for strings, so such a file is only loaded.
     samples = [] if any(port.dtype == "string" for port in ports) else _samples(trial, _CPU_WORK)
     run = run_job(_job(trial, samples))
     if run.failure:
-        return _refused(CPU, f"it fails: {run.failure}")
+        return refused(CPU, f"it fails: {run.failure}")
     if not samples:
         return RuntimeResult(RuntimeCheck(CPU, False, detail="it loads, and strings cannot be fed to it from Python"))
     return _scored(trial, CPU, samples, run.outputs)
@@ -40,7 +40,7 @@ def on_gpu(trial: RuntimeTrial) -> RuntimeResult:
         detail = f"this host has no GPU or Vulkan driver; by the table of what it takes, {_placement(by_table)}"
         return RuntimeResult(RuntimeCheck(GPU, False, detail=detail, cpu_ops=by_table))
     if run.failure:
-        return _refused(GPU, f"on {run.adapter} it fails: {run.failure}", by_table)
+        return refused(GPU, f"on {run.adapter} it fails: {run.failure}", by_table)
     result = _scored(trial, GPU, samples, run.outputs)
     # The table knows the layers' names, and the accelerator has the last word.
     on_cpu = [] if run.is_all_on_gpu else by_table or run.left_out or ["some ops"]
@@ -53,7 +53,7 @@ def _placement(on_cpu: Sequence[str]) -> str:
     return f"these fall back to the CPU: {listed(on_cpu)}" if on_cpu else "every op runs on the GPU"
 
 
-def _refused(runtime: str, why: str, on_cpu: Sequence[str] = ()) -> RuntimeResult:
+def refused(runtime: str, why: str, on_cpu: Sequence[str] = ()) -> RuntimeResult:
     return RuntimeResult(RuntimeCheck(runtime, False, detail=why, cpu_ops=list(on_cpu)), is_refused=True)
 
 

@@ -11,9 +11,8 @@ from scipy.special import log_softmax
 
 from tfq_post.affine import energy, sqnr
 from tfq_post.data.labels import are_class_numbers
-from tfq_post.evaluate.baseline import tolerance
 from tfq_post.evaluate.observed import Observed
-from tfq_post.evaluate.scores import PERPLEXITY, MetricScore, OutputScore
+from tfq_post.evaluate.scores import PERPLEXITY, MetricScore, OutputScore, tolerance
 from tfq_post.evaluate.tasks.task import Clues, Judgement, ScoresTask, Task
 from tfq_post.evaluate.views import of_energies
 from tfq_post.frontend.compiled import CompiledLoss

@@ -60,18 +60,35 @@ def split_off_channels(graph: Graph, op: Op, channels: np.ndarray) -> None:
 
 def rotate_input(graph: Graph, readers: Sequence[Op], block: int) -> None:
     """Mix each block of a Dense's inputs by a Hadamard matrix, which its weights undo."""
+    mix_input(graph, readers, block)
+    for op in readers:
+        op.inputs[1] = op.input(1).with_values(rotated(op.input(1).values, block))
+
+
+def mix_input(graph: Graph, readers: Sequence[Op], block: int) -> None:
+    """The same, for a caller that rotates the weights itself. A block of 0 changes nothing."""
+    if not block:
+        return
     source = readers[0].input(0)
     build = Builder(Op("", [], [source.derive("rotated")], layers=readers[0].layers))
     _add_rotation(build, source, block)
     graph.replace(readers[0], [*build.finish(), readers[0]])
     for op in readers:
-        op.inputs[:2] = build.old.output, op.input(1).with_values(_rotated(op.input(1).values, block))
+        op.inputs[0] = build.old.output
+
+
+def unbalance_rows(graph: Graph, lookup: Op, factors: np.ndarray, block: int) -> None:
+    """Restore the rows looked up in a table that is stored divided by these factors, and then rotated."""
+    build = Builder(replace(lookup))
+    lookup.outputs = [lookup.output.derive("balanced")]
+    build.add("MUL", _add_rotation(build, lookup.output, block) if block else lookup.output, build.constant(factors))
+    graph.replace(lookup, [lookup, *build.finish()])
 
 
 def rotate_table(graph: Graph, lookup: Op, centre: np.ndarray, block: int) -> None:
     """Store the rows less their centre and rotated, and undo both on the few that are looked up."""
     table, build = lookup.input(0), Builder(replace(lookup))
-    lookup.inputs[0] = table.with_values(_rotated(table.values - centre, block))
+    lookup.inputs[0] = table.with_values(rotated(table.values - centre, block))
     lookup.outputs = [lookup.output.derive("rotated")]
     build.add("ADD", _add_rotation(build, lookup.output, block), build.constant(centre))
     graph.replace(lookup, [lookup, *build.finish()])
@@ -82,8 +99,9 @@ def _hadamard(block: int) -> np.ndarray:
     return scipy.linalg.hadamard(block, np.float32) / np.float32(block**0.5)
 
 
-def _rotated(values: np.ndarray, block: int) -> np.ndarray:
-    return (values.reshape(-1, block) @ _hadamard(block)).reshape(values.shape)
+def rotated(values: np.ndarray, block: int) -> np.ndarray:
+    """Each block of the last axis, times a Hadamard matrix."""
+    return (values.reshape(-1, block) @ _hadamard(block)).reshape(values.shape) if block else values
 
 
 def _add_rotation(build: Builder, source: Tensor, block: int) -> Tensor:

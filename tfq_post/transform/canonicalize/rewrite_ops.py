@@ -33,6 +33,14 @@ def rewrite_ops(model: Model, lacks_kernel: Callable[[Op], bool]) -> None:
         graph.ops = done
 
 
+def rewrite_constant_matmuls(model: Model) -> None:
+    """Only the rewrite that makes a Dense of a batch matmul."""
+    for graph in model.graphs:
+        for op in [op for op in graph.ops if op.kind == "BATCH_MATMUL"]:
+            _matmul_by_constant(op, build := Builder(op))
+            graph.replace(op, build.finish() if build.ops else [op])
+
+
 def divide_by_roots(model: Model, measured: Mapping[Tensor, Range]) -> None:
     """a / b as a * rsqrt(b)^2, where b is known to be positive."""
     for graph in model.graphs:

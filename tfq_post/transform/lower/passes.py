@@ -43,8 +43,9 @@ def lower_for_shipping(source: Model, plan: Plan) -> Model:
             retype_integer_ports(entry.graph, plan.target.port_types or ("bool", "int8", "int16"))
     bridge_conversions(model)
     fit_board_kernels(model, plan.target)
-    if plan.target.is_gpu:
+    if plan.looks_up_stored_tables or plan.target.is_gpu:
         look_up_stored_tables(model)
+    if plan.target.is_gpu:
         fit_gpu_kernels(model)
         merge_reshapes(model)
     if plan.target.resets_lstm:
