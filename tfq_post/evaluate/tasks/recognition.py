@@ -26,7 +26,8 @@ from tfq_post.ops.table import spec_of
 
 # On the same evidence, an earlier one comes first.
 TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
-TASK_BY_KIND = {kind: task for task in (*TASKS, Detection, Language) for kind in task.kinds}
+_WHOLE_MODEL_TASKS: tuple[type[Task], ...] = (Detection, Language)  # their graph outranks a loss
+TASK_BY_KIND = {kind: task for task in TASKS + _WHOLE_MODEL_TASKS for kind in task.kinds}
 _LOOKED_AT = 1 << 20  # values
 
 
