@@ -77,6 +77,24 @@ def litert_quantizer_dynamic(content: bytes, samples: np.ndarray | list, algorit
     return _by_recipe(content, samples, recipes)
 
 
+def litert_quantizer_decoder(content: bytes, feed: dict[str, list], bits: int, algorithm: str) -> bytes:
+    """Float activations, with the Dense weights in these bits. `feed` has each signature's inputs."""
+    from litert_quantizer import algorithm_manager, qtyping, quantizer, recipe, recipe_manager
+
+    recipes = recipe_manager.RecipeManager()
+    recipes.load_quantization_recipe(recipe.dynamic_wi8_afp32())
+    granularity, names = (
+        qtyping.QuantGranularity["BLOCKWISE_32" if bits == 4 else "CHANNELWISE"],
+        qtyping.TFLOperationName,
+    )
+    recipes.add_dynamic_config(
+        ".*", names.FULLY_CONNECTED, bits, granularity, algorithm_manager.AlgorithmName[algorithm]
+    )
+    job = quantizer.Quantizer(content, recipes.get_quantization_recipe())
+    data = job.calibrate(feed, num_threads=os.cpu_count() or 1) if job.need_calibration else None
+    return bytes(job.quantize(data, enable_progress_bar=False, enable_progress_report=False).quantized_model)
+
+
 def _by_recipe(content: bytes, samples: np.ndarray | list, recipes: Any) -> bytes:
     from litert_quantizer import calibrator, quantizer
     from litert_quantizer.utils import qsv_utils

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from decoders import CAPACITY, VOCABULARY, decoder, log_probabilities, mean_kl, texts
+from decoders import CAPACITY, VOCABULARY, WIDTH, decoder, log_probabilities, mean_kl, texts
 from graphs import codes_of, mlp, quantize
 from scipy.special import log_softmax
 
