@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
+TORCH := .venv-torch
 OTHER_RUNTIMES := .runtimes/vulkan/installed .runtimes/tflite-2.14/installed examples/web/node_modules
 
-.PHONY: example test runtimes test-runtimes test-oldest lint examples packaging
+.PHONY: example test runtimes test-runtimes test-torch test-oldest lint examples packaging
 
 example: .venv/installed
 	$(BIN)/python examples/keras/digits.py
@@ -21,6 +22,10 @@ runtimes: $(OTHER_RUNTIMES)
 # The Keras tests on the oldest TensorFlow and Keras that pyproject.toml allows, in a venv of their own.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/pytest -n 2 $$(grep -lE '^import (keras|tensorflow)' tests/test_*.py)
+
+# Keras on PyTorch, in a venv of its own, since PyTorch is large.
+test-torch: $(TORCH)/installed
+	$(TORCH)/bin/pytest tests/test_other_frameworks.py -k torch
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -40,6 +45,8 @@ packaging: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	@# Its own requirements would hold NumPy back, and it runs well without that.
+	$(BIN)/pip install --quiet --no-deps tensorflow-model-optimization dm-tree attrs
 	$(BIN)/pip install --quiet --editable ".[tflm,ethos-u]" || echo "No tflite-micro or Vela here: their tests will be skipped."
 	touch $@
 
@@ -47,6 +54,11 @@ $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --editable ".[dev]" \
 		$$(sed -nE 's/^ *"(keras|tensorflow)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
+	touch $@
+
+$(TORCH)/installed: pyproject.toml
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --editable ".[dev]" torch==2.13.0
 	touch $@
 
 .runtimes/vulkan/installed:

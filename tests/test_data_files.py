@@ -141,7 +141,7 @@ def test_missing_file_and_empty_folder(tmp_path):
         "1234.5,-2,dog\n3,0.25,cat\n",
         "\ufeffa,b,kind\r\n1234.5,-2,dog\r\n3,0.25,cat\r\n",
         "a\tb\tkind\n1234.5\t-2\tdog\n3\t0.25\tcat\n".encode("utf-16"),
-        "größe;b;kind\n1.234,5;-2;dog\n3;0,25;cat\n".encode("cp1252"),
+        "größe;b;kind\n1.234,5;-2;dog\n3;0,25;cat\n",
         "sep=;\na;b;kind\n1\u00a0234,5;\u22122;dog\n3;2,5E-1;cat\n",
         'Plants,,,\n,,,\na,b,kind,\n"1,234.5",-2,dog,\n\n3,0.25,cat,\n',
         "0,1,2\n1234.5,-2,dog\n3,0.25,cat\n",
@@ -248,3 +248,13 @@ def test_a_fixed_batch_sees_every_class(save, tmp_path):
 def test_import_is_light():
     code = "import sys, tfq_post.cli.readers.load; assert not {'PIL', 'keras', 'tensorflow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_another_encoding_is_named_and_then_reads_as_utf_8_does(save):
+    text = "a;b;kind\n1\u00a0234,5;1;arbre\n2;3;érable\n4;5;pin\n"
+    windows = save("windows.csv", text.encode("cp1252"))
+    for encoding in (None, "no-such-encoding"):
+        with pytest.raises(QuantizationError, match="--encoding cp1252"):
+            read(windows, spec(2), label_column="kind", encoding=encoding)
+    x, y = read(windows, spec(2), label_column="kind", encoding="cp1252").data
+    assert (x[0, 0], y.tolist()) == (1234.5, read(save("d.csv", text), spec(2), label_column="kind").data[1].tolist())

@@ -16,6 +16,7 @@ from tfq_post.cli import main
 from tfq_post.decoder.rounding import balance_for, round_matrix
 from tfq_post.decoder.weights import Group, Matrix
 from tfq_post.graph.read import read_model
+from tfq_post.graph.write import write_model
 from tfq_post.plan.plan import WeightFormat
 from tfq_post.recipe.steps import Step
 
@@ -57,6 +58,14 @@ def test_each_weight_is_stored_once(options, dtype):
     assert {tensor.dtype for tensor in matrices} == {dtype}
     assert len(matrices) > 10 and len({tensor.values.tobytes() for tensor in matrices}) == 8
     assert sum(op.kind == "EMBEDDING_LOOKUP" for op in read_model(quantized(**options).content).ops()) == 2
+
+
+def test_a_head_with_a_folded_gain_is_tied_to_its_table_again():
+    model = read_model(decoder())
+    (head,) = (op for op in model.ops() if op.output.name == "decode/table")
+    head.inputs[1] = head.input(1).with_values(head.input(1).values * np.linspace(0.5, 1, WIDTH))
+    result = quantize(write_model(model), IDS)
+    assert len(result.content) < 1.05 * len(quantized().content) and result.report.outputs[0].kl < 0.001
 
 
 def test_4_bit_rounding_makes_use_of_correlated_inputs():

@@ -54,7 +54,7 @@ assert "disagrees with Keras" in report.verdict and "'drift'" in report.verdict
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_keras_on_another_backend(backend, tmp_path):
     if backend == "torch" and not importlib.util.find_spec("torch"):
-        pytest.skip("needs torch")
+        pytest.skip("needs torch: run `make test-torch`")
     environment = {
         **os.environ,
         "KERAS_BACKEND": backend,

@@ -11,6 +11,7 @@ from tfq_post.data.batches import replayable
 from tfq_post.errors import NoDataError, QuantizationError, QuantizationWarning, StrictError, for_stdout, printable
 from tfq_post.frontend.keras.callback import ExportingCallback
 from tfq_post.frontend.keras.fit_data import FitData, is_in_arrays, share_samples
+from tfq_post.frontend.keras.randomness import as_independent, randomness_restored
 from tfq_post.options import parse_options
 from tfq_post.outputs import Outputs
 from tfq_post.pipeline import dry_run, quantize
@@ -144,11 +145,24 @@ class QuantizeCallback(ExportingCallback):
         return self.data is None and not has_ranges and self._fit.training is not None
 
     def _attempt(self, run: Callable[..., Any], options: dict[str, Any], is_training: bool = False) -> Any:
+        """It leaves every generator of random numbers as it was, so that training goes on as it would have."""
+        given = [*self._fit, self.data, options["validation_data"]]
+        with randomness_restored(given):
+            training, validation, own, own_validation = map(as_independent, given)
+            options = {**options, "validation_data": own_validation}
+            return self._run(run, own, FitData(training, validation), options, is_training)
+
+    def _run(self, run: Callable[..., Any], own: Any, fit: FitData, options: dict[str, Any], is_training: bool) -> Any:
         """While it `is_training`, a dataset that training reads is left alone, and the validation data stands in."""
-        training, validation = self._fit
+        training, validation = fit
         is_free = not is_training or is_in_arrays(training)
-        data = self.data if not self._borrows else training if is_free else validation
-        if options["validation_data"] is not None or validation is None or data is validation:
+        data = own if not self._borrows else training if is_free else validation
+        if (
+            options["validation_data"] is not None
+            or validation is None
+            or data is validation
+            or self.data is self._fit.validation
+        ):
             return run(self.model, data, **options)
         try:
             return run(self.model, data, **{**options, "validation_data": validation})

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tfq_post.data.splits import Split
+from tfq_post.errors import QuantizationError, listed
 from tfq_post.frontend.description import describe
-from tfq_post.graph.model import Model, Op, Tensor
+from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.graph.names import label_by_tensor_names
+from tfq_post.graph.schema import FLEX
 from tfq_post.graph.slices import downstream, runnable
 from tfq_post.graph.verify import verify
 from tfq_post.ops.spec import Role
@@ -14,6 +16,8 @@ from tfq_post.ops.table import has_role, spec_of
 from tfq_post.ops.targets import default_port_type, target_for
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.runtime.probe import evaluate, is_registered, true_shapes
+from tfq_post.transform.canonicalize.builtin_forms import use_builtin_ops
+from tfq_post.transform.canonicalize.densify import densify
 from tfq_post.transform.canonicalize.fold_constants import fold_constants, fold_float16
 from tfq_post.transform.canonicalize.fold_fake_quant import fold_fake_quant
 from tfq_post.transform.canonicalize.fold_pads import fold_pads
@@ -33,16 +37,38 @@ def normalized(source: Model, recipe: Recipe) -> Model:
     """The passes that settle what the inputs are."""
     model, target = source.clone(), target_for(recipe)
     label_by_tensor_names(model)
-    for tensor in (tensor for entry in model.entries for tensor in entry.graph.inputs):
-        if target.static_shapes and tensor.signature and -1 not in tensor.signature[1:]:
-            tensor.signature = None  # an open batch size becomes the stored one
+    _check_flex_ops(model)
+    for graph in (entry.graph for entry in model.entries if target.static_shapes):
+        _fix_batch(graph)
     inline_composites(model)
+    densify(model, evaluate)
+    use_builtin_ops(model)
     fold_float16(model)
     fold_fake_quant(model, keep_ranges=recipe.is_integer)
     if default_port_type(recipe) != "float":
         retype_id_inputs(model)
     verify(model)
     return model
+
+
+def _check_flex_ops(model: Model) -> None:
+    """Tensor lists are no arrays, so nothing can measure or quantize what passes through them."""
+    if lists := [op.custom_code for op in model.ops() if op.custom_code.startswith(f"{FLEX}TensorList")]:
+        raise QuantizationError(
+            f"The file runs its recurrent layers on TensorFlow's Flex ops ({listed(lists)}), as "
+            "model.export(format='litert') writes them, and those cannot be quantized. Give the Keras model or its "
+            "SavedModel instead, which are exported with builtin ops."
+        )
+
+
+def _fix_batch(graph: Graph) -> None:
+    """An open batch size becomes the stored one. If that was all that was open, shape arithmetic can then be folded."""
+    for tensor in graph.inputs:
+        if tensor.signature and -1 not in tensor.signature[1:]:
+            tensor.signature = None
+    if not any(tensor.is_dynamic for tensor in graph.inputs) and not any(op.subgraphs for op in graph.ops):
+        for tensor in graph.tensors():
+            tensor.signature = None
 
 
 def simplified(model: Model, splits: Sequence[Split], recipe: Recipe, keeps_fused_lstms: bool = False) -> Model:

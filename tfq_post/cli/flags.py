@@ -198,6 +198,7 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     add("--label-column", metavar="NAME", help="for CSV: a name, or a number counted from 1")
     add("--keys", type=lambda text: tuple(text.split(",")), default=(), metavar="X[,Y]", help="for .npz")
     add("--decimal", choices=(".", ","), metavar="MARK", help="for CSV whose decimal mark is ambiguous")
+    add("--encoding", metavar="NAME", help="of a CSV file, such as cp1252; default: UTF-8 or UTF-16")
 
 
 def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:

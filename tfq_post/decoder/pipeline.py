@@ -16,7 +16,7 @@ from tfq_post.decoder.observe import Observations, observe
 from tfq_post.decoder.report import decoder_record, decoder_report, on_compiled_model
 from tfq_post.decoder.search import Path
 from tfq_post.decoder.texts import SAMPLED, Texts, divide, first_tokens, is_text, sampled
-from tfq_post.decoder.weights import groups_of, share_equal_constants
+from tfq_post.decoder.weights import groups_of, restore_tied_tables, share_equal_constants
 from tfq_post.errors import QuantizationError, plural
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.conformance import violations
@@ -57,9 +57,10 @@ def quantize_decoder(source: Source, data: Any, options: Options) -> Result:
     recipe, decoder = _starting_recipe(options), Decoder.of(source.model)
     assert decoder is not None
     texts = divide(decoder, data, options.validation_data)
-    model = with_op_names(simplified_for_float(normalized(source.model, recipe)))
+    model = simplified_for_float(normalized(source.model, recipe))
     share_equal_constants(model)
-    recipe = _fitted(recipe, model, options)
+    restore_tied_tables(model)
+    recipe = _fitted(recipe, model := with_op_names(model), options)
     texts, readings = _float_side(Driver(source.content, decoder), texts, recipe, options)
     groups, calibrating = groups_of(model), first_tokens(texts.calibration, _tokens_wanted(recipe, options))
     builder = DecoderBuilder(model, groups, observe(model, groups, calibrating) if calibrating else Observations())

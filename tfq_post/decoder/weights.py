@@ -9,8 +9,13 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from tfq_post.graph.model import Graph, Model, Op, Tensor
-from tfq_post.ops.table import layout_of, looks_up_rows, weighted_slots
+from tfq_post.ops.compression import is_pruned
+from tfq_post.ops.table import is_table_lookup, layout_of, looks_up_rows, weighted_slots
+from tfq_post.transform.canonicalize.bracket_products import bracket_input
+from tfq_post.transform.canonicalize.rescale_channels import Rescaling
 from tfq_post.tune.transformers.inputs import can_rescale
+
+_ROWS = 1024  # of a table, at a time
 
 
 @dataclass(eq=False)
@@ -44,6 +49,27 @@ def share_equal_constants(model: Model) -> None:
         known.append(tensor.data)
 
 
+def restore_tied_tables(model: Model) -> None:
+    """The converter folds the last normalization's gain into the head, which makes that a second copy of the table."""
+    tables = {id(op.input(0).data): op.input(0).values for op in model.ops() if is_table_lookup(op)}
+    for graph in model.graphs:
+        for op in list(filter(_is_plain_dense, graph.ops)):
+            head = op.input(1).values
+            for table in (table for table in tables.values() if table.shape == head.shape and table is not head):
+                if (gains := _column_gains(table, head)) is not None:
+                    bracket_input(graph, [op], Rescaling(gains, np.zeros_like(gains)))
+                    op.inputs[1] = op.input(1).with_values(table)
+                    break
+
+
+def _column_gains(table: np.ndarray, head: np.ndarray) -> np.ndarray | None:
+    """The factors that turn the table's columns into the head's, if there are any."""
+    products, squares = (np.einsum("rc,rc->c", table[:_ROWS], each[:_ROWS], dtype=np.float64) for each in (head, table))
+    gains = (products / np.maximum(squares, 1e-300)).astype(np.float32)
+    parts = (np.s_[start : start + _ROWS] for start in range(0, len(table), _ROWS))
+    return gains if all(np.allclose(table[part] * gains, head[part], rtol=1e-5, atol=1e-12) for part in parts) else None
+
+
 def groups_of(model: Model) -> list[Group]:
     """In running order. Weights that some other kind of op reads are left out."""
     matrices: dict[int, Matrix] = {}
@@ -70,4 +96,6 @@ def groups_of(model: Model) -> list[Group]:
 
 
 def _is_plain_dense(op: Op) -> bool:
-    return bool(weighted_slots(op)) and layout_of(op) == "dense" and can_rescale(op) and not op.input(0).is_constant
+    """A rotation would fill in pruned weights."""
+    is_dense = bool(weighted_slots(op)) and layout_of(op) == "dense" and not op.input(0).is_constant
+    return is_dense and can_rescale(op) and not is_pruned(op.input(1))

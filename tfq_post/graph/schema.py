@@ -41,6 +41,7 @@ def make_options(table: str, **fields: Any) -> Any:
     return getattr(fb, f"{table}OptionsT")(**fields)
 
 
+FLEX = "Flex"  # begins the name of a custom op that only TensorFlow's own kernels can run
 DETECTION_POSTPROCESS = "TFLite_Detection_PostProcess"  # a custom op, which gives boxes, classes, scores and a count
 
 

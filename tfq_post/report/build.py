@@ -9,6 +9,7 @@ from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.histogram import Histogram
 from tfq_post.calibrate.statistics import Statistics, TensorStatistics
 from tfq_post.data.splits import RANDOM
+from tfq_post.errors import listed
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator
 from tfq_post.evaluate.latency import measure_latency
@@ -16,12 +17,14 @@ from tfq_post.evaluate.validation import Validation
 from tfq_post.frontend.layers import Binding
 from tfq_post.frontend.source import Source
 from tfq_post.graph.model import Model
+from tfq_post.graph.schema import FLEX
 from tfq_post.ops.regions import Regions
 from tfq_post.ops.targets import default_port_type
 from tfq_post.ops.timing import int8_share, matrix_work, slowdown
 from tfq_post.report import findings
 from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
+from tfq_post.report.compression import with_compression
 from tfq_post.report.describe import describe_budget, describe_float_ops, describe_layers, describe_ports
 from tfq_post.report.layer_errors import deferred_layer_errors
 from tfq_post.report.metadata_findings import metadata_findings
@@ -106,6 +109,7 @@ def _record(run: Run, request: Request) -> Record:
         expected_slowdown=slowdown(candidate.model, shipped) if request.target.runs_on_litert else None,
         repair=describe_repair(run.selection, comparison, run.overrides),
     )
+    record = with_compression(record, run.original, shipped, candidate.content)
     if not request.budget:
         return record
     arena_bytes = record.memory.firmware_arena_bytes if record.memory else 0
@@ -153,6 +157,12 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
         yield Finding("labels_unread", "note", message, fix)
     yield from tail_findings(candidate.model.tail)
     yield from findings.island_findings(report)
+    if flex := [op.custom_code for op in candidate.shipped.model.ops() if op.custom_code.startswith(FLEX)]:
+        message = (
+            f"The file has TensorFlow's Flex ops ({listed(flex)}). An app must link the Select TF ops library to run "
+            "it, and tflite-micro and LiteRT's CompiledModel cannot."
+        )
+        yield Finding("flex_ops", "warning", message, "Give the Keras model instead, or replace those layers.")
     if missing := next(iter(candidate.model.unrunnable), None):
         message = f"The interpreter lacks the custom op {missing.custom_code!r}: nothing from there on was run."
         yield Finding("not_validated", "warning", message, "Check the file on a runtime that has the op.")

@@ -57,6 +57,8 @@ class Layer:
     histogram: list[int] = field(default_factory=list)  # equal bins across `observed`
     sqnr_alone: float | None = None  # at the model's outputs, with only this layer quantized
     sqnr_accumulated: float | None = None  # at this layer's output, with all before it quantized
+    sparsity: float | None = added_later(None)  # the share of its stored weights that are zero, if it was pruned
+    clusters: int | None = added_later(None)  # the most distinct stored weights in a channel, if it was clustered
 
 
 class LayerErrors(NamedTuple):
@@ -126,6 +128,7 @@ class Record:
     int8_share: float | None = None  # of the multiply-adds
     delegates: list[Delegation] = field(default_factory=list)
     is_training_data: bool = False  # whether the model may have been fitted to the validation samples
+    compressed_bytes: int | None = added_later(None)  # zipped, for a model with pruned or clustered layers
 
     def __post_init__(self) -> None:
         self.metrics = self.metrics or ([self.metric] if self.metric else [])

@@ -70,7 +70,9 @@ class Report(Record):
     def to_text(self, worded: Callable[[str], str] = str) -> str:
         """As it prints. `worded` puts options in the caller's own terms."""
         shown = self.replaced(
-            layers=self.layers if self._prints_layers else [],
+            layers=self.layers
+            if self._prints_layers
+            else [dataclasses.replace(each, sqnr_alone=None) for each in self.layers],
             measured_latency=self.measured_latency if self._prints_latency else None,
         )
         return render_text(shown, worded)

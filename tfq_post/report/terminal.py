@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfq_post.errors import plural, printable
-from tfq_post.report.records import Budget, Port, Record, task_figures
+from tfq_post.report.records import Budget, Layer, Port, Record, task_figures
 
 _ORIGINS = {
     "validation_data": "samples of validation_data",
@@ -45,6 +45,9 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
     yield "scheme", f"{report.scheme}, for {report.target}"
     ratio = report.quantized_bytes / report.float_bytes
     yield "size", f"{report.quantized_bytes:,} bytes, {ratio:.2f} of the float file's {report.float_bytes:,}"
+    if report.compressed_bytes:
+        yield "zipped", f"{report.compressed_bytes:,} bytes"
+        yield from _compression_rows(report.layers)
     if report.multiply_adds:
         share = "" if report.int8_share is None else f", {report.int8_share:.0%} of them in 8 bits"
         yield "multiply-adds", f"{report.multiply_adds:,} for one run{share}"
@@ -83,6 +86,14 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
             )
         elif taken.ops:
             yield taken.delegate, f"by a table of what it takes, it leaves out {', '.join(taken.ops)}"
+
+
+def _compression_rows(layers: list[Layer]) -> Iterator[tuple[str, str]]:
+    shares = [f"{layer.name} {layer.sparsity:.0%}" for layer in layers if layer.sparsity is not None]
+    counts = [f"{layer.name} {layer.clusters}" for layer in layers if layer.clusters]
+    for title, figures in (("zero weights", shares), ("values a channel", counts)):
+        if figures:
+            yield title, ", ".join(figures[:4]) + (f" and {len(figures) - 4} more" if len(figures) > 4 else "")
 
 
 def _budget_text(budget: Budget) -> str:

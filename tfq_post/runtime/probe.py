@@ -22,10 +22,10 @@ def evaluate(op: Op) -> list[np.ndarray] | None:
 
 
 def is_registered(custom: Op) -> bool:
-    """Whether the interpreter has a kernel for a custom op."""
+    """Whether the default interpreter has a kernel for a custom op, of its own or in XNNPACK."""
     try:
         with captured_native_output():
-            Session(write_model(slice_model([custom], custom.outputs)), "builtin").allocate()
+            Session(write_model(slice_model([custom], custom.outputs))).allocate()
     except RunError as error:
         return not any(sign in str(error) for sign in ("unresolved custom op", "Select TensorFlow op"))
     return True
@@ -34,7 +34,8 @@ def is_registered(custom: Op) -> bool:
 def true_shapes(graph: Graph, inputs: Sequence[np.ndarray] | None) -> dict[Tensor, tuple[int, ...]]:
     """Each tensor's shape as the kernels work it out. Some need the graph to run, on `inputs`."""
     model = Model([graph, *called_graphs(graph.ops)])
-    session = Image(model).session("builtin")
+    # Some custom ops have a kernel only in XNNPACK.
+    session = Image(model).session("xnnpack" if any(op.custom_code for op in graph.ops) else "builtin")
     if inputs is None:
         session.allocate()
     else:

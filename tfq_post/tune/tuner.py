@@ -8,6 +8,7 @@ from tfq_post.calibrate.calibration import Calibration
 from tfq_post.calibrate.steps import arithmetic_of, runs_in_steps, steps_for
 from tfq_post.data.samples import Sample
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
+from tfq_post.ops.compression import has_settled_weights
 from tfq_post.ops.layers import own_layers, weight_sharers
 from tfq_post.ops.regions import Regions
 from tfq_post.ops.spec import Role
@@ -50,7 +51,7 @@ def _with_fitted_ranges(plain: Candidate, calibration: Calibration, steps: Colle
     for graph in filter(calibration.caches.get, _tunable(model)):
         cache: Mapping[Tensor, CachedActivation] = calibration.caches[graph]
         if equalizes:
-            layers = {op for op in own_layers(model, graph) if op.input(1).learned_step is None}
+            layers = {op for op in own_layers(model, graph) if not has_settled_weights(op)}
             fixed = {*ranges.pinned, *ranges.settled}
             found, gates = equalize(graph, layers, _current(cache, ranges, {}), plain.plan, fixed, steps)
             rescale_channels(model, found)

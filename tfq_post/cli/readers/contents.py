@@ -23,6 +23,7 @@ class FileOptions:
     labels: Path | None = None  # a separate .npy, or COCO's .json
     keys: tuple[str, ...] = ()  # npz: the inputs in order, then optionally the labels
     decimal: str | None = None  # CSV: "." or ","
+    encoding: str | None = None  # CSV: as Python names it
 
     @property
     def coco(self) -> Path | None:

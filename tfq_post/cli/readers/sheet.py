@@ -61,9 +61,19 @@ class Sheet:
         return np.column_stack([np.fromiter(map(read[mark].get, self.columns[c]), float) for c in columns])
 
 
-def read_sheet(path: Path, decimal: str | None, notes: list[str]) -> Sheet:
+def _lines(path: Path, encoding: str | None) -> list[str]:
     raw = path.read_bytes()
-    text = io.StringIO(raw.decode(json.detect_encoding(raw), "backslashreplace"), newline=None).readlines()
+    try:
+        return io.StringIO(raw.decode(encoding or json.detect_encoding(raw)).removeprefix("\ufeff"), None).readlines()
+    except (UnicodeError, LookupError) as error:
+        raise QuantizationError(
+            f"{path} cannot be read as text ({error}). Name its encoding with --encoding, such as --encoding cp1252 "
+            "for Excel's CSV on a Western Windows."
+        ) from error
+
+
+def read_sheet(path: Path, decimal: str | None, encoding: str | None, notes: list[str]) -> Sheet:
+    text = _lines(path, encoding)
     if declared := re.match(r'"?sep=(.)', "".join(text[:1]), re.IGNORECASE):
         text[0] = "\n"
     try:

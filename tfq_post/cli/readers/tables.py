@@ -18,7 +18,7 @@ _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
 
 def read_table(path: Path, specs: Sequence[InputSpec], options: FileOptions) -> Contents:
     notes: list[str] = []
-    sheet = read_sheet(path, options.decimal, notes)
+    sheet = read_sheet(path, options.decimal, options.encoding, notes)
     columns = _Columns(sheet, specs, options.label_column)
     columns.skip_row_index()
     columns.skip_remarks()

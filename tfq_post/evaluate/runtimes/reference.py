@@ -32,6 +32,8 @@ def on_reference_kernels(trial: RuntimeTrial) -> RuntimeResult:
     try:
         return _confirmed(trial, _on_kernels(trial, runtime, "reference", samples), "reference")
     except RunError as error:
+        if "unresolved custom op" in str(error):
+            return RuntimeResult(RuntimeCheck(runtime, False, detail="only XNNPACK has one of its custom ops"))
         if "Didn't find op" not in str(error):
             raise
     # The reference resolver lacks a few ops, in any type.

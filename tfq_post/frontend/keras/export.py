@@ -15,6 +15,7 @@ from tfq_post.frontend.keras.metric import compiled
 from tfq_post.frontend.keras.other_backends import export_in_child
 from tfq_post.frontend.keras.quiet import quietly
 from tfq_post.frontend.keras.saved_model import export_saved_model
+from tfq_post.frontend.keras.tfmot import without_wrappers
 from tfq_post.frontend.keras.trace import export_traced
 from tfq_post.frontend.keras.wrapper import Example, KerasModel
 from tfq_post.frontend.settings import ExportSettings
@@ -30,7 +31,7 @@ def export(
             return export_saved_model(model, settings), None, None
         model = load_keras_file(model, settings) if isinstance(model, Path) else model
         if is_keras2(model):
-            return *export_keras2(model, example, settings), None
+            return *export_keras2(without_wrappers(model), example, settings), None
         wrapped = KerasModel(model, example, settings)
         if 4 * sum(math.prod(weight.shape) for weight in wrapped.model.weights) > LARGEST_FILE:
             raise QuantizationError("The model's weights exceed 2 GB, the most that a flatbuffer holds. Split it.")

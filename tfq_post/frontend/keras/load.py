@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import tempfile
+import zipfile
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import h5py
 import keras
 
 from tfq_post.errors import QuantizationError, brief
+from tfq_post.frontend.keras.tfmot import WRAPPERS, known_wrappers
 from tfq_post.frontend.settings import ExportSettings
 
 _UNKNOWN_CLASS = re.compile(
@@ -28,8 +31,14 @@ def load_keras_file(path: Path, settings: ExportSettings) -> keras.Model:
         try:
             return _load(_without_old_defaults(named, Path(folder)) if suffix == ".h5" else named, settings)
         except Exception as error:
-            if (model := _load_with_keras2(named, settings)) is not None:
+            needs_tfmot = any(wrapper in _config_text(named) for wrapper in WRAPPERS)
+            if (model := _load_with_keras2(named, settings, needs_tfmot)) is not None:
                 return model
+            if needs_tfmot:
+                raise QuantizationError(
+                    f"Cannot load {str(path)!r}: it has TFMOT's wrappers. Install tensorflow-model-optimization and "
+                    "tfq_post's [keras2] extra, and give any classes of your own in custom_objects."
+                ) from error
             raise QuantizationError(f"Cannot load {str(path)!r}: {_way_out(error, suffix)}") from error
 
 
@@ -68,16 +77,17 @@ def _without_old_defaults(path: Path, folder: Path) -> Path:
     return copy
 
 
-def _load_with_keras2(path: Path, settings: ExportSettings) -> Any:
+def _load_with_keras2(path: Path, settings: ExportSettings, needs_tfmot: bool) -> Any:
     """None if it is not installed, or fails too. It has no safe mode for an .h5, whose Lambda layers hold code."""
     try:
         import tf_keras
 
         if path.suffix == ".h5" and settings.safe_mode:
             json.loads(_stored_config(path), object_hook=_refuse_code)
-        return tf_keras.models.load_model(
-            path, dict(settings.custom_objects), compile=False, safe_mode=settings.safe_mode
-        )
+        with known_wrappers() if needs_tfmot else nullcontext():
+            return tf_keras.models.load_model(
+                path, dict(settings.custom_objects), compile=False, safe_mode=settings.safe_mode
+            )
     except Exception:
         return None
 
@@ -85,6 +95,15 @@ def _load_with_keras2(path: Path, settings: ExportSettings) -> Any:
 def _stored_config(path: Path) -> str | bytes:
     with h5py.File(path) as file:
         return file.attrs.get("model_config", "{}")
+
+
+def _config_text(path: Path) -> str:
+    """Nothing, for a damaged file."""
+    with suppress(OSError, KeyError, zipfile.BadZipFile):
+        return (
+            str(_stored_config(path)) if path.suffix == ".h5" else zipfile.Path(path, "config.json").read_text("utf-8")
+        )
+    return ""
 
 
 def _refuse_bytecode(entry: dict) -> dict:

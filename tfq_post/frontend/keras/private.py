@@ -12,6 +12,7 @@ import tensorflow as tf
 _TENSORFLOW_BACKEND = "keras.src.backend.tensorflow"
 # Taken outside any trace: within a converted layer, the state is whatever its caller left.
 _AUTOGRAPH_STATE = tf.__internal__.autograph.control_status_ctx()
+_SEED_GENERATOR_SLOTS = {"ShuffleDatasetV3": 4, "RandomDatasetV2": 2}
 
 
 def with_autograph(function: Callable) -> Callable:
@@ -79,3 +80,26 @@ def calling_list() -> keras.callbacks.CallbackList | None:
     while frame and not isinstance(frame.f_locals.get("self"), keras.callbacks.CallbackList):
         frame = frame.f_back
     return frame.f_locals["self"] if frame else None
+
+
+def rebuilt_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The same pipeline, with shuffles and random ops of its own. One that cannot be serialized is returned as is."""
+    try:
+        ignored = tf.data.experimental.ExternalStatePolicy.IGNORE
+        graph = tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph(external_state_policy=ignored).numpy())
+    except tf.errors.OpError:
+        return dataset
+    graph.node.add(name="own_seeds", op="DummySeedGenerator")
+    for node in (node for node in graph.node if node.op in _SEED_GENERATOR_SLOTS):
+        node.input[_SEED_GENERATOR_SLOTS[node.op]] = "own_seeds"
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def captured_variables(dataset: Any) -> Iterator[tuple[tf.Tensor, tf.DType]]:
+    """The handle and type of each variable that a dataset's functions read, such as an augmentation layer's seed."""
+    if isinstance(dataset, tf.data.Dataset):
+        for wrapper in dataset._functions():
+            yield from ((variable.handle, variable.dtype) for variable in wrapper.function.variables)
+        for source in dataset._inputs():
+            yield from captured_variables(source)

@@ -13,6 +13,7 @@ import numpy as np
 from tfq_post.affine import Params
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Model, Op, Tensor, Use
+from tfq_post.ops.compression import has_settled_weights
 from tfq_post.ops.layers import weight_sharers
 from tfq_post.ops.table import output_bounds, spec_of, weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant
@@ -40,7 +41,7 @@ def round_without_data(model: Model, plan: Plan, refitted: Set[Op]) -> None:
         slots, stored = weighted_slots(op), plan.constants.get(Use(op, 1))
         if not (slots and stored and stored.params and stored.params.dtype == "int4"):
             continue
-        if refitted.isdisjoint(sharers.get(op, [op])) and op.input(1).learned_step is None:
+        if refitted.isdisjoint(sharers.get(op, [op])) and not has_settled_weights(op):
             inputs = plan.wanted.get(Use(op, slots.input))
             if (key := (id(op.input(1).data), stored.format, stored.params)) not in done:
                 # A table that is tied to these weights gets the same codes, so that they are still written once.

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfq_post.affine import LIMITS, Params, with_room_for_bias
 from tfq_post.graph.model import Op, Use
+from tfq_post.ops.compression import is_pruned
 from tfq_post.ops.table import weighted_slots
 from tfq_post.plan.plan import Plan, StoredConstant, WeightFormat
 from tfq_post.plan.planner import LARGEST_RESCALE
@@ -17,7 +18,7 @@ from tfq_post.recipe.steps import Step
 from tfq_post.tune.algebra import diagonal
 from tfq_post.tune.reconstruct.patches import as_weights
 from tfq_post.tune.reconstruct.ridge import damped
-from tfq_post.tune.reconstruct.rounding import Rounder, feedback_of, search_steps
+from tfq_post.tune.reconstruct.rounding import Rounder, feedback_of, search_steps, with_zeros_kept
 
 # Multiply-adds to spend on rounding one 4-bit layer at several scales, and how far those stray.
 _TRIAL_WORK = 1e9
@@ -75,6 +76,8 @@ def rounded(
         covariances = [part * np.eye(part.shape[-1], dtype=np.float32) for part in covariances]
     params, trials = _scale_trials(op, weights, plan, covariances, tuning)
     steps = np.stack([_steps_like(weights, trial) for trial in trials], 1)
+    if is_pruned(op.input(1)):
+        steps, output_hessian = with_zeros_kept(steps, weights[:, None]), None
     rounding, part_count = _Rounding(covariances, params), math.ceil(weights.size / _VALUES_AT_ONCE)
     if params.axis is None and len(trials) > 1:
         found, best = rounding.best_of(weights, steps)  # all channels must agree on one trial
@@ -143,7 +146,7 @@ class _Rounding:
         groups, trials, outputs, _ = steps.shape
         stacked, steps = np.tile(weights, (1, trials, 1)), steps.reshape(groups, trials * outputs, -1)
         parts = [
-            rounder.codes(stacked[run], steps[run] if self.params.block else steps, self.limits)
+            rounder.codes(stacked[run], steps[run] if steps.shape[-1] > 1 else steps, self.limits)
             for run, rounder in zip(self.runs, self.rounders)
         ]
         codes = np.concatenate(parts, -1)

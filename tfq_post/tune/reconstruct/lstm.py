@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from tfq_post.graph.model import Op, Use
+from tfq_post.ops.compression import is_clustered
 from tfq_post.ops.table import logistic
 from tfq_post.plan.lstm import BIASES, INPUT_WEIGHTS, RECURRENT_WEIGHTS
 from tfq_post.plan.plan import Plan, StoredConstant
 from tfq_post.tune.algebra import diagonal
 from tfq_post.tune.reconstruct.ridge import damped, damping
-from tfq_post.tune.reconstruct.rounding import Rounder
+from tfq_post.tune.reconstruct.rounding import Rounder, with_zeros_kept
 
 _RIDGE = 0.01
 _MOST_STEPS = 1 << 14
@@ -19,6 +20,8 @@ _MOST_STEPS = 1 << 14
 
 def refit_lstm(op: Op, plan: Plan, sequences: Sequence[np.ndarray]) -> dict[Use, StoredConstant]:
     if not all(op.inputs[slot] for slot in INPUT_WEIGHTS) or len({each.shape for each in sequences}) > 1:
+        return {}
+    if is_clustered(op):
         return {}
     slots = list(zip(INPUT_WEIGHTS, RECURRENT_WEIGHTS))
     weights = np.stack([np.hstack([op.input(slot).values for slot in pair]) for pair in slots])
@@ -34,6 +37,7 @@ def refit_lstm(op: Op, plan: Plan, sequences: Sequence[np.ndarray]) -> dict[Use,
         scales = np.concatenate(
             [np.full(each.values.shape, each.params.step, "float32") for each in planned if each.params], 1
         )
+        scales = with_zeros_kept(scales, exact)
         codes = Rounder(covariance).codes(exact[None], scales[None], (-127, 127))[0]
         for slot, matrix, part in zip(pair, planned, np.hsplit(codes.astype(np.int8), [steps.shape[-1]])):
             constants[Use(op, slot)] = replace(matrix, values=np.ascontiguousarray(part))

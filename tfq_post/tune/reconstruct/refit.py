@@ -12,6 +12,7 @@ from tfq_post.calibrate.cache import CachedActivation, is_wide_conv
 from tfq_post.data.samples import Sample
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Graph, Op, Tensor, Use
+from tfq_post.ops.compression import is_clustered, is_pruned
 from tfq_post.ops.spec import Role, Weighted
 from tfq_post.ops.table import has_role, layout_of, output_bounds, weighted_slots
 from tfq_post.plan.accumulators import keeps_sums_bounded
@@ -49,6 +50,8 @@ def refit_layers(
     fitted = [op for op in graph.ops if op in layers]
     learned = [op for op in fitted if weighted_slots(op) and op.input(1).learned_step is not None]
     limits = dict.fromkeys(learned, "learned weights, so only the bias is corrected")
+    clustered = [op for op in fitted if weighted_slots(op) and op not in limits and is_clustered(op)]
+    limits |= dict.fromkeys(clustered, "clustered weights, so only the bias is corrected")
     with stage("Refitting layers", len(fitted)) as advance, standing_threads():
         feeds_back = Step.CHANNEL_FEEDBACK in steps and any(_has_4_bits(op, plan) for op in fitted)
         hessians = output_hessians(graph, cache) if feeds_back else {}
@@ -150,7 +153,8 @@ def _refit(
     if not keeps_weights:
         # Refitting a depthwise layer's few weights, channel by channel, costs more than it gains.
         only_rounds = layout_of(op) == "depthwise" or (is_wide_conv(op) and not data.has_4_bits)
-        if only_rounds or Step.WEIGHT_REFIT not in steps:
+        # A refit would also fill in pruned weights.
+        if only_rounds or is_pruned(op.input(slots.weights)) or Step.WEIGHT_REFIT not in steps:
             weights, covariances = original, data.rounding_covariances()
         else:
             weights, covariances = data.refit(original, bias)

@@ -29,6 +29,11 @@ def search_steps(weights: np.ndarray, steps: np.ndarray, limits: tuple[int, int]
     return best
 
 
+def with_zeros_kept(steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A step for each weight. That of a pruned one is so large that no feedback can move it off zero."""
+    return np.where(weights == 0, np.float32(1e20), steps)
+
+
 class Rounder:
     """Each column's error goes to the columns not yet rounded (GPTQ).
 

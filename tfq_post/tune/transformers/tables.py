@@ -7,6 +7,7 @@ import numpy as np
 
 from tfq_post.calibrate.cache import CachedActivation
 from tfq_post.graph.model import Graph, Model, Op, Tensor, Use
+from tfq_post.ops.compression import is_pruned
 from tfq_post.ops.table import is_table_lookup
 from tfq_post.plan.plan import Plan
 from tfq_post.transform.canonicalize.bracket_products import factor_table, rotate_table
@@ -33,6 +34,8 @@ def rotate_tables(model: Model, graph: Graph, plan: Plan, cache: Mapping[Tensor,
     for op in list(_lookups(model, graph)):
         table, stored = op.input(0), plan.constants.get(Use(op, 0))
         if not (stored and stored.format and stored.format.dtype == "int4") or table.learned_step is not None:
+            continue
+        if is_pruned(table):
             continue
         room = max(table.size // _CODES_PER_FLOAT - table.shape[1], 0)
         if (block := rotation_block(table.shape[1], math.isqrt(room))) and op.output in cache:
