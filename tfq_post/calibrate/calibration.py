@@ -47,7 +47,8 @@ def calibrate(
     calibration = _measured(model, fingerprint(original), samples, recipe.tuning)
     if binding and binding.is_faithful and recipe.is_integer:
         assert calibration.statistics
-        statistics = _with_layer_ranges(calibration.statistics, binding, model.graphs[0], by_entry[0])
+        samples_to_run = _holding_extremes(by_entry[0], calibration.caches.get(model.graphs[0]), binding)
+        statistics = _with_layer_ranges(calibration.statistics, binding, model.graphs[0], samples_to_run)
         return replace(calibration, statistics=statistics)
     return calibration
 
@@ -74,6 +75,15 @@ def _measured(model: Model, identity: str, samples: Mapping[Graph, Sequence[Samp
             caches[part] = ActivationCache(part, len(drawn), effort)
             measure(Model([part]), "", {part: drawn}, caches)
     return Calibration(statistics, samples, caches, steps)
+
+
+def _holding_extremes(samples: Sequence[Sample], cache: ActivationCache | None, binding: Binding) -> Sequence[Sample]:
+    """Those in which the export found a layer's least or greatest value, if it has noted that for them all."""
+    if cache is None or cache.sample_count < len(samples) or not cache.keys() >= set(binding.tensors.values()):
+        return samples
+    layers = [cache[tensor] for tensor in binding.tensors.values()]
+    numbers = {int(number) for each in layers for number in (each.lows.min(1).argmin(), each.highs.max(1).argmax())}
+    return [samples[number] for number in sorted(numbers)]
 
 
 def _with_layer_ranges(statistics: Statistics, binding: Binding, graph: Graph, samples: Sequence[Sample]) -> Statistics:

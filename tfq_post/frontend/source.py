@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -55,7 +57,8 @@ def open_source(model: Any, data: Any, settings: ExportSettings) -> Source:
             f"SavedModel folder, not {type(model).__name__}."
         )
     with stage("Exporting the float model"):
-        with captured_native_output():
+        # Only the first import is noisy, and filtering takes a process.
+        with nullcontext() if "tfq_post.frontend.keras.export" in sys.modules else captured_native_output():
             from tfq_post.frontend.keras.export import export
         graph, watcher, compiled = export(model, None if data is None else partial(first_inputs, data), settings)
     written = replace(read_model(content := write_model(graph)), state=graph.state, needs_names=graph.needs_names)
