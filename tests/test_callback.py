@@ -6,7 +6,9 @@ import textwrap
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from graphs import is_all_integer, sqnr
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tfq_post import QuantizationError, QuantizationWarning, QuantizeCallback, Report
 
@@ -121,6 +123,20 @@ def test_other_callbacks_follow_quantized_accuracy(tmp_path):
     assert scores[-1] == callback.result.report.metric.quantized
     assert followers[1].best == np.nanmax(scores)
     assert "quantized_sqnr" in (tmp_path / "log.csv").read_text()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_scores_reach_tensorboard_and_a_csv_in_either_order(order, tmp_path):
+    loggers = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.TensorBoard(tmp_path, write_graph=False),
+    ]
+    callbacks = [QuantizeCallback(tmp_path / "m.tflite", X, every=1), *loggers][::order]
+    scores = classifier().fit(X, Y, epochs=2, verbose=0, callbacks=callbacks).history["quantized_sqnr"]
+    logged = np.genfromtxt(tmp_path / "log.csv", delimiter=",", names=True)["quantized_sqnr"]
+    events = EventAccumulator(str(tmp_path / "train")).Reload().Tensors("epoch_quantized_sqnr")
+    drawn = [float(tf.make_ndarray(event.tensor_proto)) for event in events]
+    assert scores == pytest.approx(logged) and scores == pytest.approx(drawn, rel=1e-5) and len(scores) == 2
 
 
 def test_an_unbuilt_model_takes_its_shapes_from_fit(tmp_path):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tfq_post.recipe.recipe import Recipe as Recipe
     from tfq_post.report.report import Report as Report
     from tfq_post.result import Result as Result
+    from tfq_post.sweep_table import Sweep as Sweep
+    from tfq_post.sweeping import sweep as sweep
 
 __version__ = "0.1.0"
 
@@ -25,10 +27,12 @@ _HOMES = {
     "Report": "report.report",
     "Result": "result",
     "Statistics": "calibrate.statistics",
+    "Sweep": "sweep_table",
     "assert_accuracy": "comparing",
     "collect_statistics": "pipeline",
     "compare": "comparing",
     "quantize": "pipeline",
+    "sweep": "sweeping",
 }
 __all__ = ["QuantizationError", "QuantizationWarning", "StrictError", *_HOMES]
 

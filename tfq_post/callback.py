@@ -116,7 +116,10 @@ class QuantizeCallback(ExportingCallback):
         rescue = self._save_rescue_copy(self.path) if chief else None
         try:
             result = self._attempt(quantize, {**self.options, "verbose": verbose, "strict": False})
-            report = result.report.replaced(is_training_data=self._was_trained_on(result.report.validated_on))
+            report = result.report.replaced(
+                is_training_data=self._was_trained_on(result.report.validated_on),
+                _is_verbose=bool(self.options.get("verbose")),
+            )
             self.result = replace(result, report=report)
             if chief:
                 Outputs(self.path, *self._beside).write(self.result)

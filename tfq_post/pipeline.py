@@ -1,6 +1,6 @@
 """The flow from a float model to a validated file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +50,8 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
         if takes_decoder_flow(source, data, settings):
             result = quantize_decoder(source, data, settings)
         else:
-            result = _quantized(prepare_opened(source, data, settings), settings)
+            result = quantize_prepared(prepare_opened(source, data, settings), settings, calibrated)
+    result.report = result.report.replaced(_is_verbose=settings.verbose)
     warn_or_raise(result.report, result, settings.strict)
     return result
 
@@ -60,7 +61,7 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
     settings = parse_options(options)
     with showing(settings.verbose):
         prepared = prepare(model, data, settings, validates=False)
-        statistics = _calibrated(prepared, prepared.recipe.without_steps(list(Step)), settings).statistics
+        statistics = calibrated(prepared, prepared.recipe.without_steps(list(Step)), settings).statistics
     if statistics is None or not any(split.calibration for split in prepared.splits):
         raise QuantizationError("collect_statistics needs calibration data, and none was given.")
     return statistics
@@ -78,14 +79,16 @@ def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any)
     Planner(prepared.recipe).choose(form.model, form.ranges)
 
 
-def _quantized(prepared: Prepared, options: Options) -> Result:
+def quantize_prepared(
+    prepared: Prepared, options: Options, calibrating: Callable[[Prepared, Recipe, Options], Calibration]
+) -> Result:
     """Calibrate, choose or replay a recipe, and validate the file that it builds."""
     check_options(prepared, options)
     check_data(prepared, options)
     source, recipe, model = prepared.source, prepared.recipe, FloatModel(prepared.model)
     # With no samples held out, nothing could show that tuning helps.
     can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
-    calibration = _calibrated(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
+    calibration = calibrating(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
     stated = stated_tasks(model.graph.last_part, options.task)
     evaluator = prepared.evaluator.with_tasks(prepared.splits, stated, options.decode)
     if options.recipe is None:
@@ -129,7 +132,7 @@ def _calls_for_folds(comparison: Comparison, splits: Sequence[Split], options: O
     return has_few and bool(splits[0].calibration) and not options.evaluate and bool(options.budget.doubt(comparison))
 
 
-def _calibrated(prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:
+def calibrated(prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:
     model, original = prepared.model, prepared.source.model
     if options.statistics is not None:
         calibration = from_statistics(model, original, Statistics.given(options.statistics))

@@ -46,6 +46,9 @@ class Result:
     def __repr__(self) -> str:
         return f"<tfq_post.Result: {self.report.scheme}, {len(self.content):,} bytes, {self.report.sqnr:.1f} dB>"
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
     def save(self, path: PathLike) -> Path:
         """Write the .tflite file atomically, creating its folder."""
         return write_atomically(path, self.content)

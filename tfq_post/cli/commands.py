@@ -39,7 +39,7 @@ _INPUT_FLAGS = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser(__version__).parse_args(argv)
-    commands = {"quantize": _quantize, "compare": _compare, "inspect": _inspect}
+    commands = {"quantize": _quantize, "compare": _compare, "sweep": _sweep, "inspect": _inspect}
     try:
         with warnings.catch_warnings():
             # The printed report carries them.
@@ -101,6 +101,32 @@ def _compare(arguments: argparse.Namespace) -> int:
     return _present(compare(arguments.model, arguments.quantized, data, **options), arguments)
 
 
+def _sweep(arguments: argparse.Namespace) -> int:
+    from tfq_post.sweep_table import check_suffix
+    from tfq_post.sweeping import sweep
+
+    for path in arguments.report:
+        check_suffix(path)
+        check_writable(path)
+    check_distinct(arguments.report, _inputs(arguments))
+    options = _options(arguments)
+    if arguments.validation_data:
+        options["validation_data"] = _data(arguments, arguments.validation_data, "validation")
+    data = _data(arguments, arguments.data, "calibration") if arguments.data else None
+    found = sweep(arguments.model, data, arguments.tried, **options)
+    files = {
+        arguments.output / f"{n}.tflite": each for n, each in enumerate(found.results) if each and arguments.output
+    }
+    check_distinct(list(files), _inputs(arguments))
+    for path, result in files.items():
+        result.save(path)
+    for path in arguments.report:
+        found.save(path)
+    if not arguments.quiet:
+        _show(found.to_text())
+    return 0 if any(found.results) else BAD_INPUT
+
+
 def _inspect(arguments: argparse.Namespace) -> int:
     from tfq_post.frontend.source import open_tflite
     from tfq_post.report.inspection import inspection_json, inspection_text
@@ -152,9 +178,9 @@ def _present(report: Report, arguments: argparse.Namespace) -> int:
     findings = [replace(each, message=in_flags(each.message), fix=in_flags(each.fix)) for each in report.findings]
     report = report.replaced(findings=findings)
     for path in arguments.report:
-        report.save(path)
+        report.save(path, samples=arguments.report_samples and path.suffix.lower() in (".html", ".htm"))
     if not arguments.quiet:
-        _show(report.to_text(in_flags))
+        _show(report.to_text(in_flags, verbose=arguments.details))
     if arguments.quiet or not sys.stdout.isatty():
         for finding in report.warnings:
             _tell(f"warning: {finding.message} {finding.fix}")

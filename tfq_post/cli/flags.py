@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import pkgutil
 import re
@@ -111,7 +112,24 @@ def build_parser(version: str) -> argparse.ArgumentParser:
     compare.add_argument("quantized", type=Path, help="a .tflite from this or any other tool")
     compare.add_argument("--data", type=Path, nargs="+", action="extend", required=True, metavar="PATH", help=_DATA)
 
-    for command in (quantize, compare):
+    sweep = commands.add_parser(
+        "sweep", help="compare several sets of options in a table", usage="%(prog)s MODEL --data X.npy [options]"
+    )
+    sweep.add_argument("model", type=Path, help=_MODEL)
+    sweep.add_argument("--data", type=Path, nargs="+", action="extend", metavar="PATH", help=_DATA)
+    sweep.add_argument("--validation-data", type=Path, nargs="+", metavar="PATH", help="default: part of --data")
+    sweep.add_argument(
+        "--try",
+        dest="tried",
+        type=json.loads,
+        action="append",
+        metavar="JSON",
+        help="one row's options, such as '{\"weight_bits\": 4}'; repeatable; default: the usual ones for the target",
+    )
+    sweep.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="write each row's file there, by its number")
+    _add_quantization_flags(sweep)
+
+    for command in (quantize, compare, sweep):
         _add_shared_flags(command)
         _add_file_flags(command)
 
@@ -181,6 +199,8 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add("--validation-samples", type=int, metavar="N", help="the most to validate on; default: 1000")
     add("--state", type=_named(str), nargs="+", action="extend", metavar="INPUT=OUTPUT", help="feed state back")
     add("--report", type=Path, action="append", default=[], metavar="PATH", help="write a .html, .json or .txt")
+    add("--report-samples", action="store_true", help="show the samples that changed most in the .html report")
+    add("-v", "--verbose", dest="details", action="store_true", help="print every runtime, delegate and port")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
     add = parser.add_argument_group("Keras files").add_argument
     add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="registers custom layers")
@@ -222,7 +242,7 @@ def quantize_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _names_classes(arguments: argparse.Namespace) -> bool:
-    return arguments.command == "quantize" and bool(arguments.labels) and arguments.labels.suffix.lower() == ".txt"
+    return arguments.command != "compare" and bool(arguments.labels) and arguments.labels.suffix.lower() == ".txt"
 
 
 def file_options(arguments: argparse.Namespace, for_data: bool) -> FileOptions:

@@ -26,6 +26,7 @@ from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
 from tfq_post.report.compression import with_compression
 from tfq_post.report.describe import describe_budget, describe_float_ops, describe_layers, describe_ports
+from tfq_post.report.examples import most_changed
 from tfq_post.report.layer_errors import deferred_layer_errors
 from tfq_post.report.metadata_findings import metadata_findings
 from tfq_post.report.micro_findings import micro_findings
@@ -72,6 +73,7 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
         if sensitivity is False
         else deferred_layer_errors(run.candidate, run.original, splits, run.evaluator.tasks),
         measure_latency=partial(measure_latency, models, splits[0].interface, [sample, sample]),
+        examples=most_changed(run.evaluator, run.candidate.testable, splits[0].for_report, run.validation.comparison),
     )
     if sensitivity or (run.validation.comparison.is_poor and is_quick(run.original)):
         report.sensitivity()

@@ -32,6 +32,21 @@ _style_lock = threading.Lock()
 _LINK = "{http://www.w3.org/1999/xlink}href"
 
 
+def trade_off(points: Sequence[tuple[int, int, float, bool]]) -> str:
+    """Each point is a row's number, its bytes, its score, and whether it is on the Pareto front."""
+    chart = _Chart("sweep", "Score against size", _WIDTH, 290, (46, 38, 14, 14))
+    axes = chart.axes
+    for number, size, score, is_pareto in points:
+        place = size / 1000, min(score, _MOST_DECIBELS)
+        axes.plot(*place, "o", color=_BLUE, markerfacecolor=_BLUE if is_pareto else "none")
+        axes.annotate(str(number), place, (6, 3), textcoords="offset points", color=_INK, fontsize=_FONT)
+    axes.margins(0.12)
+    axes.grid(color=_RULE, linewidth=0.6)
+    axes.set_xlabel("size, kB", color=_MUTED, fontsize=_FONT)
+    axes.set_ylabel("score, dB", color=_MUTED, fontsize=_FONT)
+    return chart.svg()
+
+
 def error_by_depth(layers: Sequence[Layer]) -> str:
     chart = _Chart("depth", "SQNR of each layer, in running order", _WIDTH, 290, (36, 38, 10, 30))
     axes = chart.axes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tfq_post.report import charts
+from tfq_post.report.examples import Example, show
 from tfq_post.report.records import Layer
 from tfq_post.report.terminal import summary_rows
 
@@ -25,14 +26,34 @@ _SMALL_MODEL = 20  # up to this many layers, each gets its histogram
 _Numbered = list[tuple[int, Layer]]
 
 
-def render_page(report: Record) -> str:
+def _templates() -> Environment:
     loader = PackageLoader(__package__, "")
     pages = Environment(loader=loader, autoescape=True, finalize=_visible, undefined=StrictUndefined, trim_blocks=True)
     pages.filters.update(bytes=_bytes, shorten=charts.shorten, figure=_figure, span=_span, filled=_filled)
+    return pages
+
+
+def render_sweep(headings: Sequence[str], rows: Sequence[Sequence[str]], points: Sequence[tuple]) -> str:
+    with charts.chart_style():
+        chart = charts.trade_off(points) if points else ""
+    return _templates().get_template("sweep.html.jinja").render(headings=headings, rows=rows, chart=chart)
+
+
+def render_page(report: Record, examples: Sequence[Example] = ()) -> str:
     layers = list(enumerate(report.layers, 1))
     with charts.chart_style():
-        drawn = {"layers": layers, **_errors(layers), **_ranges(layers), **_sizes(layers)}
-    return pages.get_template("page.html.jinja").render(drawn, report=report, summary=summary_rows(report))
+        drawn = {
+            "layers": layers,
+            **_errors(layers),
+            **_ranges(layers),
+            **_sizes(layers),
+            "examples": list(map(show, examples)),
+        }
+    return (
+        _templates()
+        .get_template("page.html.jinja")
+        .render(drawn, report=report, summary=summary_rows(report, verbose=True))
+    )
 
 
 def inline_frame(html: str) -> str:

@@ -6,12 +6,13 @@ import copy
 import dataclasses
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfq_post.errors import QuantizationError, QuantizationWarning, StrictError, for_stdout, printable
 from tfq_post.evaluate.scores import Latency
+from tfq_post.report.examples import Example
 from tfq_post.report.records import Layer, LayerErrors, Record
 from tfq_post.report.terminal import render_text
 from tfq_post.storage import PathLike, parse_document, read_document, write_atomically
@@ -28,14 +29,19 @@ class Report(Record):
     printed only once they have been asked for: saving needs them too, and must not change how the report prints.
     """
 
+    _examples: Sequence[Example] = ()
+    _is_verbose = False
+
     def __init__(
         self,
         *fields: Any,
         measure_layers: Callable[[], LayerErrors] | None = None,
         measure_latency: Callable[[], Latency] | None = None,
+        examples: Sequence[Example] = (),
         **named_fields: Any,
     ) -> None:
         super().__init__(*fields, **named_fields)
+        self._examples = examples
         self._measure_layers, self._measure_latency = measure_layers, measure_latency
         self._prints_layers, self._prints_latency = measure_layers is None, measure_latency is None
 
@@ -67,15 +73,15 @@ class Report(Record):
         vars(twin).update(vars(self), **changes)
         return twin
 
-    def to_text(self, worded: Callable[[str], str] = str) -> str:
-        """As it prints. `worded` puts options in the caller's own terms."""
+    def to_text(self, worded: Callable[[str], str] = str, verbose: bool | None = None) -> str:
+        """As it prints. `worded` puts options in the caller's own terms, and `verbose` adds every runtime and port."""
         shown = self.replaced(
             layers=self.layers
             if self._prints_layers
             else [dataclasses.replace(each, sqnr_alone=None) for each in self.layers],
             measured_latency=self.measured_latency if self._prints_latency else None,
         )
-        return render_text(shown, worded)
+        return render_text(shown, worded, self._is_verbose if verbose is None else verbose)
 
     def to_dict(self) -> dict[str, Any]:
         self._complete_latency()
@@ -84,18 +90,24 @@ class Report(Record):
         head = {"format": FORMAT, "version": VERSION, "verdict": self.verdict, "sensitivity": ranking}
         return {**head, **_stored(self)}
 
-    def to_html(self) -> str:
+    def to_html(self, samples: bool = False) -> str:
         from tfq_post.report.page import render_page
 
+        if samples and not self._examples:
+            raise QuantizationError("This report holds no samples: only one that `quantize` has just returned does.")
         self._complete_latency()
         self._complete_layers()
-        return render_page(self)
+        return render_page(self, self._examples if samples else ())
 
-    def save(self, path: PathLike) -> Path:
-        """Write the report in the format that the suffix names: .html, .json or .txt."""
-        suffix = check_suffix(path)
+    def save(self, path: PathLike, samples: bool = False) -> Path:
+        """Write the report in the format that the suffix names: .html, .json or .txt.
+
+        With `samples`, the page also shows the samples that changed most, which are your data.
+        """
         forms = {".json": lambda: json.dumps(self.to_dict(), indent=1), ".txt": self.to_text}
-        text = forms.get(suffix, self.to_html)()
+        if (suffix := check_suffix(path)) in forms and samples:
+            raise QuantizationError("Samples are shown only in an .html report.")
+        text = forms[suffix]() if suffix in forms else self.to_html(samples)
         return write_atomically(path, f"{text}\n".encode(errors="replace"))
 
     @staticmethod
@@ -115,7 +127,7 @@ class Report(Record):
         return inline_frame(self.to_html())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_measure_layers": None, "_measure_latency": None}
+        return {**vars(self), "_measure_layers": None, "_measure_latency": None, "_examples": ()}
 
 
 def check_suffix(path: PathLike) -> str:

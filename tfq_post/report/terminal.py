@@ -17,12 +17,15 @@ _ORIGINS = {
     "calibration": "calibration samples (none could be held out)",
     "random": "random inputs (no data was given)",
 }
+_MOST_PORTS = 6
+_ROUTINE_CHECKS = ("reference kernels", "built-in kernels", "CompiledModel")  # where they fail, a finding says so
 
 
-def render_text(report: Record, worded: Callable[[str], str] = str) -> str:
-    """`worded` puts options in the caller's own terms."""
-    rows = [*summary_rows(report), *_detail_rows(report)]
-    lines = [printable(report.verdict), "", render_table(rows), ""]
+def render_text(report: Record, worded: Callable[[str], str] = str, verbose: bool = False) -> str:
+    """`worded` puts options in the caller's own terms. `verbose` adds what does not bear on the target."""
+    rows = [*summary_rows(report, verbose), *_detail_rows(report, verbose)]
+    next_step = [printable(f"Next: {finding.fix}") for finding in report.warnings[:1] if finding.fix]
+    lines = [printable(report.verdict), *next_step, "", render_table(rows), ""]
     lines += [printable(f"{f.severity.upper()}: {f.message} {f.fix}".strip()) for f in report.findings]
     if report.budget and report.budget.overrides:
         lines.append(printable(worded(f"overrides={report.budget.overrides!r}")))
@@ -41,25 +44,13 @@ def render_table(rows: Iterable[Iterable[str]], header: Iterable[str] = ()) -> s
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
-    yield "scheme", f"{report.scheme}, for {report.target}"
+def summary_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
+    """The size and the accuracy come first."""
     ratio = report.quantized_bytes / report.float_bytes
     yield "size", f"{report.quantized_bytes:,} bytes, {ratio:.2f} of the float file's {report.float_bytes:,}"
     if report.compressed_bytes:
         yield "zipped", f"{report.compressed_bytes:,} bytes"
         yield from _compression_rows(report.layers)
-    if report.multiply_adds:
-        share = "" if report.int8_share is None else f", {report.int8_share:.0%} of them in 8 bits"
-        yield "multiply-adds", f"{report.multiply_adds:,} for one run{share}"
-    if times := report.measured_latency:
-        against = f"{times.ratio:.2f} of the float model's {times.original:.3g}"
-        slower = ": slower than float" if times.ratio > 1 else ""
-        yield "latency", f"{times.quantized:.3g} ms on this host, {against}{slower}"
-    if report.calibration_samples:
-        yield "calibrated on", f"{report.calibration_samples:,} samples"
-    if report.tuning:
-        yield "tuning", report.tuning
-    yield ("validated on", f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}")
     for metric in report.metrics:
         name = f"{metric.name} of {metric.output}" if metric.output and len(report.outputs) > 1 else metric.name
         where = ", on training samples" if report.is_training_data else ""
@@ -73,19 +64,34 @@ def summary_rows(report: Record) -> Iterator[tuple[str, str]]:
         yield f"output {output.name}", f"SQNR {output.sqnr:.1f} dB{agreement}{task}"
     if budget := report.budget:
         yield "budget", _budget_text(budget)
-    for check in report.runtimes:
+    yield "scheme", f"{report.scheme}, for {report.target}"
+    if report.multiply_adds:
+        share = "" if report.int8_share is None else f", {report.int8_share:.0%} of them in 8 bits"
+        yield "multiply-adds", f"{report.multiply_adds:,} for one run{share}"
+    if times := report.measured_latency:
+        against = f"{times.ratio:.2f} of the float model's {times.original:.3g}"
+        slower = ": slower than float" if times.ratio > 1 else ""
+        yield "latency", f"{times.quantized:.3g} ms on this host, {against}{slower}"
+    if report.calibration_samples:
+        yield "calibrated on", f"{report.calibration_samples:,} samples"
+    if report.tuning:
+        yield "tuning", report.tuning
+    yield ("validated on", f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}")
+    yield from _runtime_rows(report, verbose)
+
+
+def _runtime_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
+    for check in (check for check in report.runtimes if verbose or check.runtime not in _ROUTINE_CHECKS):
         figure = "" if check.sqnr is None else f" at {check.sqnr:.1f} dB"
         outcome = f"runs{figure}" if check.verified else "not verified"
         yield check.runtime, "; ".join(filter(None, [outcome, check.detail]))
     for taken in report.delegates:
-        if taken.pieces is not None:
+        left_out = f"it leaves out {', '.join(taken.ops)}" if taken.ops else ""
+        if taken.pieces is not None and (verbose or (left_out and report.target != "gpu")):
             pieces = plural(taken.pieces, "piece")
-            yield (
-                taken.delegate,
-                f"{pieces}; it leaves out {', '.join(taken.ops)}" if taken.ops else f"{pieces}, with every op",
-            )
-        elif taken.ops:
-            yield taken.delegate, f"by a table of what it takes, it leaves out {', '.join(taken.ops)}"
+            yield taken.delegate, f"{pieces}; {left_out}" if left_out else f"{pieces}, with every op"
+        elif taken.pieces is None and left_out and verbose:
+            yield taken.delegate, f"by a table of what it takes, {left_out}"
 
 
 def _compression_rows(layers: list[Layer]) -> Iterator[tuple[str, str]]:
@@ -109,8 +115,13 @@ def port_rows(ports: Iterable[Port]) -> Iterator[tuple[str, str]]:
         yield (f"{port.role} type", f"{port.name}: {port.dtype}{port.shape}{params}{port.note and f' ({port.note})'}")
 
 
-def _detail_rows(report: Record) -> Iterator[tuple[str, str]]:
-    yield from port_rows(report.ports)
+def _detail_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
+    for role in ("input", "output"):
+        ports = [port for port in report.ports if port.role == role]
+        shown = ports if verbose else ports[:_MOST_PORTS]
+        yield from port_rows(shown)
+        if len(shown) < len(ports):
+            yield f"{role} type", f"and {len(ports) - len(shown)} more, in `report.ports`"
     by_reason = defaultdict(list)
     for op in report.float_ops:
         by_reason[op.reason].append(f"{op.layer} ({op.op})")

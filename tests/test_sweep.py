@@ -1,0 +1,73 @@
+"""Comparing several sets of options in one call."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from graphs import mlp, quantize, small_cnn
+
+import tfq_post
+from tfq_post import pipeline, prepare
+from tfq_post.cli import main
+from tfq_post.sweep_table import Sweep, SweepRow
+
+OPTIONS = [{}, {"io": "float"}, {"weight_bits": 4}, {"scheme": "dynamic"}, {"tune": False}, {"scheme": "int16"}]
+
+
+def counted(monkeypatch, module, name):
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(1) or original(*arguments))
+    return calls
+
+
+def test_each_result_is_what_quantize_gives_from_one_export(monkeypatch):
+    content, x = small_cnn()
+    expected = [quantize(content, x, **options).content for options in OPTIONS]
+    exports, calibrations = counted(monkeypatch, prepare, "open_source"), counted(monkeypatch, pipeline, "calibrate")
+    found = tfq_post.sweep(content, iter(x), OPTIONS)
+    assert [result.content for result in found.results] == expected
+    assert len(exports) == 1 and len(calibrations) <= len(OPTIONS) - 2
+    assert all(row.latency > 0 for row in found.rows)
+
+
+def test_options_that_fail_are_a_row_and_the_table_saves(tmp_path):
+    found = tfq_post.sweep(*mlp(), [{}, {"overrides": {"<b>": "float"}}])
+    assert found.results[1] is None and "matches nothing" in found.rows[1].verdict and "0 *" in str(found)
+    assert json.loads(found.save(tmp_path / "s.json").read_text())["rows"][0]["size"] == len(found.results[0].content)
+    assert [row["is_pareto"] for row in csv.DictReader(found.save(tmp_path / "s.csv").read_text().splitlines())] == [
+        "True",
+        "False",
+    ]
+    page = found.save(tmp_path / "s.html").read_text()
+    assert "<svg" in page and "&lt;b&gt;" in page and "'<b>'" not in page
+    with pytest.raises(tfq_post.QuantizationError, match="list of dicts"):
+        tfq_post.sweep(*mlp(), {"scheme": "dynamic"})
+
+
+def test_the_pareto_front():
+    figures = [(100, 20, 1.0), (200, 30, 1.0), (200, 25, 1.0), (300, 10, 0.5)]
+    rows = [SweepRow({}, "", size, score, latency=latency, result=object()) for size, score, latency in figures]
+    assert [row.is_pareto for row in Sweep(rows).rows] == [True, True, False, True]
+
+
+def test_the_default_options_suit_the_target():
+    found = tfq_post.sweep(*mlp(), target="cortex-m4")
+    assert [row.name for row in found.rows] == ["default", "weight_bits=4", "scheme='int16'"]
+    assert all(row.arena for row in found.rows)
+
+
+def test_the_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    content, x = mlp()
+    (tmp_path / "m.tflite").write_bytes(content)
+    np.save("x.npy", x)
+    tried = ["--try", "{}", "--try", '{"scheme": "dynamic"}']
+    assert main(["sweep", "m.tflite", "--data", "x.npy", *tried, "--report", "s.csv", "-o", "files"]) == 0
+    assert "scheme='dynamic'" in capsys.readouterr().out and (tmp_path / "s.csv").exists()
+    assert (tmp_path / "files" / "0.tflite").read_bytes() == quantize(content, x).content
+
+
+def test_a_result_shows_its_report_in_a_notebook():
+    result = quantize(*mlp())
+    assert result._repr_html_() == result.report._repr_html_()

@@ -1,0 +1,143 @@
+"""What `sweep` returns: a table of files, as text, JSON, CSV or HTML."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from tfq_post.errors import QuantizationError, for_stdout
+from tfq_post.report.terminal import render_table
+from tfq_post.result import Result
+from tfq_post.storage import PathLike, write_atomically
+
+FORMAT, VERSION = "tfq_post.sweep", 1
+SUFFIXES = (".html", ".htm", ".json", ".csv", ".txt")
+
+
+@dataclass
+class SweepRow:
+    """The figures are None where the options failed, or the target has no such figure."""
+
+    options: dict[str, Any]
+    verdict: str
+    size: int | None = None  # in bytes
+    score: float | None = None  # dB on the worst output, in its task's terms
+    metric: str | None = None
+    metric_value: float | None = None
+    latency: float | None = None  # milliseconds on this host
+    arena: int | None = None
+    is_pareto: bool = False  # no other row is as good in size, score and cost of running, and better in one
+    result: Result | None = field(default=None, repr=False)
+
+    @staticmethod
+    def of(options: Mapping[str, Any], result: Result) -> SweepRow:
+        report = result.report
+        worst, metric, latency = report.worst_output, report.metric, report.latency()
+        return SweepRow(
+            options=dict(options),
+            verdict=report.verdict,
+            size=report.quantized_bytes,
+            score=worst.task_sqnr if worst else report.sqnr,
+            metric=metric.name if metric else None,
+            metric_value=metric.quantized if metric else None,
+            latency=latency.quantized if latency else None,
+            arena=report.memory.firmware_arena_bytes if report.memory else None,
+            result=result,
+        )
+
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{name}={_shown(value)}" for name, value in self.options.items()) or "default"
+
+    @property
+    def costs(self) -> tuple[float, ...]:
+        """Less is better in each. On a board memory counts, and this host's clock says nothing."""
+        return self.size or math.inf, -(self.score or 0), self.arena or self.latency or 0
+
+
+class Sweep:
+    """`rows` and `results` are in the order of the options. A result is None where they failed."""
+
+    def __init__(self, rows: Sequence[SweepRow]) -> None:
+        self.rows, self.results = list(rows), [row.result for row in rows]
+        made = [row for row in rows if row.result]
+        for row in made:
+            row.is_pareto = not any(_beats(other.costs, row.costs) for other in made)
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The headings and the cells, without the columns that are empty."""
+        metric = next((row.metric for row in self.rows if row.metric), "")
+        columns = {
+            "#": [f"{number}{' *' if row.is_pareto else ''}" for number, row in enumerate(self.rows)],
+            "options": [row.name for row in self.rows],
+            "bytes": [_figure(row.size, ",") for row in self.rows],
+            "score, dB": [_figure(row.score, ".1f") for row in self.rows],
+            metric: [_figure(row.metric_value if row.metric == metric else None, ".4g") for row in self.rows],
+            "latency, ms": [_figure(row.latency, ".3g") for row in self.rows],
+            "arena": [_figure(row.arena, ",") for row in self.rows],
+            "verdict": [row.verdict for row in self.rows],
+        }
+        filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+        return list(filled), list(map(list, zip(*filled.values())))
+
+    def to_text(self) -> str:
+        headings, cells = self.table()
+        return f"{render_table(cells, headings)}\n\n* No other row is at least as good in every figure."
+
+    def to_dict(self) -> dict[str, Any]:
+        names = [each.name for each in fields(SweepRow) if each.name not in ("options", "result")]
+        rows = [{"options": row.name, **{name: getattr(row, name) for name in names}} for row in self.rows]
+        return {"format": FORMAT, "version": VERSION, "rows": rows}
+
+    def to_csv(self) -> str:
+        rows, text = self.to_dict()["rows"], io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]) if rows else [], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().rstrip("\n")
+
+    def to_html(self) -> str:
+        from tfq_post.report.page import render_sweep
+
+        points = [(n, row.size, row.score, row.is_pareto) for n, row in enumerate(self.rows) if row.size]
+        return render_sweep(*self.table(), points)
+
+    def save(self, path: PathLike) -> Path:
+        """Write the table in the format that the suffix names: .html with a plot, .json, .csv or .txt."""
+        forms = {".json": lambda: json.dumps(self.to_dict(), indent=1), ".csv": self.to_csv, ".txt": self.to_text}
+        return write_atomically(path, f"{forms.get(check_suffix(path), self.to_html)()}\n".encode(errors="replace"))
+
+    def __str__(self) -> str:
+        return for_stdout(self.to_text())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from tfq_post.report.page import inline_frame
+
+        return inline_frame(self.to_html())
+
+
+def check_suffix(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise QuantizationError(f"A sweep is saved as .html, .json, .csv or .txt, and {str(path)!r} is none of them.")
+    return suffix
+
+
+def _beats(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
+    return first != second and all(a <= b for a, b in zip(first, second))
+
+
+def _figure(value: float | None, spec: str) -> str:
+    return "" if value is None else f"{value:{spec}}"
+
+
+def _shown(value: Any) -> str:
+    """Data and functions only by their kind."""
+    return repr(value) if isinstance(value, str | int | float | Mapping | list) else type(value).__name__
