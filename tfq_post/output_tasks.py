@@ -49,7 +49,7 @@ def recorded_tasks(recipe: Recipe, model: Model, found: Tasks, options: Options)
         tasks.append(list(entry_tasks))
         for position, (name, label, task) in enumerate(zip(entry.output_names, labels, entry_tasks)):
             output = recipe.outputs.get(label, Output())
-            if output.task and output.task != task.kind:
+            if output.task and output.task != task.kind and task.is_scored:
                 if name in stated:
                     raise contradiction(f"task={stated[name]!r} for output {name!r}", f"has {output.task!r}")
                 evidence = output.evidence or "stated"

@@ -1,6 +1,6 @@
 """Recording the recipe of a finished file, and fitting a recorded one to a model that was retrained or rebuilt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tfq_post.calibrate.calibration import Calibration
@@ -51,13 +51,22 @@ def recorded(candidate: Candidate, model: FloatModel, calibration: Calibration) 
 
 def with_fitted_state(recipe: Recipe, model: Model, given: Mapping[str, str]) -> Recipe:
     """The recipe, with its `state` in the names of this model's ports. It is needed before their shapes are known."""
-    entry = model.entries[0]
-    inputs = pair_names(dict.fromkeys(recipe.inputs, ""), dict.fromkeys(entry.input_names, ""))
-    outputs = pair_names(dict.fromkeys(recipe.outputs, ""), dict.fromkeys(entry.output_names, ""))
+    inputs, outputs = _port_names(recipe.inputs, model, "input"), _port_names(recipe.outputs, model, "output")
     state = {inputs.get(fed, fed): outputs.get(source, source) for fed, source in recipe.state.items()}
     if given and resolve_state(model, given) != resolve_state(model, state):
         raise contradiction(f"state={dict(given)!r}", f"has {state!r}")
     return replace(recipe, state=state)
+
+
+def _port_names(recorded: Iterable[str], model: Model, role: str) -> dict[str, str]:
+    """For the recipe's ports, their names in the model. Both are without the keys of their signatures."""
+    names = {}
+    for entry in model.entries:
+        prefix = f"{entry.key}/" if len(model.entries) > 1 else ""
+        old = [label.removeprefix(prefix) for label in recorded if label.startswith(prefix)]
+        new = entry.input_names if role == "input" else entry.output_names
+        names |= pair_names(dict.fromkeys(old, ""), dict.fromkeys(new, ""))
+    return names
 
 
 def fitted(recipe: Recipe, model: Model) -> Recipe:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from tfq_post.data.inputs import InputSpec
 from tfq_post.data.spill import Kept, fetch
 from tfq_post.graph.model import Signature, Tensor
+from tfq_post.graph.names import Port
 from tfq_post.graph.schema import NUMPY_TYPES
 from tfq_post.graph.slices import called_graphs
 from tfq_post.ops.spec import Role
@@ -60,9 +61,12 @@ class Interface:
     output_names: list[str]
     feedback: dict[int, int]  # state input -> the output that feeds it
     has_memory: bool = False  # variables that last from one run to the next
+    cache_outputs: frozenset[int] = frozenset()  # which a program only hands on, also to other signatures
 
     @staticmethod
-    def of(entry: Signature, feedback: Mapping[Tensor, int], needs_names: bool = False) -> Interface:
+    def of(
+        entry: Signature, feedback: Mapping[Tensor, int], needs_names: bool = False, caches: Collection[Port] = ()
+    ) -> Interface:
         """Quantized inputs count as float: the user's data is real-valued."""
         ports = entry.graph.inputs
         inputs = [
@@ -72,7 +76,8 @@ class Interface:
         graphs = [entry.graph, *called_graphs(entry.graph.ops)]
         has_memory = any(has_role(op, Role.READ) for graph in graphs for op in graph.ops)
         positions = {position: feedback[tensor] for position, tensor in enumerate(ports) if tensor in feedback}
-        return Interface(inputs, entry.output_names, positions, has_memory)
+        handed_on = frozenset(port.slot for port in caches if port.graph == entry.graph and port.role == "output")
+        return Interface(inputs, entry.output_names, positions, has_memory, handed_on)
 
     @property
     def is_streaming(self) -> bool:

@@ -20,6 +20,7 @@ from tfq_post.data.samples import Interface, Sample, made_up_samples, restarted,
 from tfq_post.data.spill import SpillFile
 from tfq_post.data.survey import Survey, affordable_runs
 from tfq_post.errors import NoDataError, QuantizationError, suggest
+from tfq_post.graph.caches import cache_ports
 from tfq_post.graph.model import Graph, Model, Signature
 from tfq_post.graph.names import resolve_state
 
@@ -119,12 +120,13 @@ class Split:
 def draw_splits(model: Model, data: Any, validation_data: Any, sampling: Sampling) -> list[Split]:
     """One for each entry of the model."""
     spill, feedback, splits = SpillFile(), resolve_state(model, sampling.state), []
+    caches = cache_ports(model, sampling.state)
     given, validating = _by_entry(model, data, "data"), _by_entry(model, validation_data, "validation_data")
     if sampling.held_out is None:
         is_lacking = any(validating.get(entry.graph) is None for entry in model.entries)
         sampling = replace(sampling, held_out=sampling.validation_samples if is_lacking else 0)
     for entry in model.entries:
-        splits.append(split := Split(entry, Interface.of(entry, feedback, model.needs_names)))
+        splits.append(split := Split(entry, Interface.of(entry, feedback, model.needs_names, caches)))
         sampler, validation = partial(Sampler, split.interface, spill), validating.get(entry.graph)
         if (entry_data := given.get(entry.graph)) is not None:
             spares = _spare_count(split, sampling, has_validation_data=validation is not None)

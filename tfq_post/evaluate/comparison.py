@@ -82,6 +82,9 @@ class Comparison:
         )
 
     def __add__(self, other: Comparison) -> Comparison:
+        # An entry that gives nothing but caches adds nothing to one that has outputs.
+        if bool(self.outputs) != bool(other.outputs):
+            return self if self.outputs else other
         return Comparison(
             outputs=self.outputs + other.outputs,
             tasks=self.tasks + other.tasks,
@@ -99,8 +102,15 @@ class Comparison:
 def compare_outputs(
     names: Sequence[str], samples: Sequence[Sample], expected: Outputs, actual: Outputs, tasks: Sequence[Task] = ()
 ) -> Comparison:
-    """Rare samples come last, and count only in the decisions. Outputs that are no numbers are left out."""
+    """Rare samples come last, and count only in the decisions. Outputs that are no numbers are left out.
+
+    So are caches. Where there is nothing else they give the overall SQNR, by which runtimes are compared.
+    """
     numeric = [i for i, value in enumerate(expected[0]) if value.dtype.kind in "biuf"]
+    if numeric and tasks and not any(tasks[i].is_scored for i in numeric):
+        plain = compare_outputs(names, samples, expected, actual)
+        return Comparison(signal=plain.signal, noise=plain.noise, samples=plain.samples)
+    numeric = [i for i in numeric if not tasks or tasks[i].is_scored]
     observed = {i: Observed(samples, expected, actual, i) for i in numeric}
     typical = sum(not sample.is_rare for sample in samples)
     signal, noise = np.zeros((2, typical, len(names)))

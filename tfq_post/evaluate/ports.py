@@ -86,7 +86,7 @@ def check_outputs(
 ) -> Iterator[Saturation]:
     """Logits are judged by the decisions that clipping changes."""
     for position, (name, port, task) in enumerate(zip(names, ports, tasks)):
-        if not task.is_logits:
+        if task.is_scored and not task.is_logits:
             values = [expected[index][position] for index in spread(len(expected), 4 * _LOOKED_AT)]
             yield from _saturation("output", name, port, values)
 

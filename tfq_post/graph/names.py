@@ -1,5 +1,6 @@
 """Finding what the user's layer names and globs refer to."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from tfq_post.affine import Range
 from tfq_post.errors import QuantizationError, suggest
-from tfq_post.graph.model import Graph, Model, Op, Tensor
+from tfq_post.graph.model import Graph, Model, Op, Signature, Tensor
 from tfq_post.graph.slices import called_graphs, downstream
 
 ONWARD = "..."
+_WILDCARD = re.compile(r"(\*+|\?|\[!?.[^]]*\])")
 Value = TypeVar("Value")
 
 
@@ -140,29 +142,73 @@ def resolve_pins(model: Model, ranges: Mapping[str, Range]) -> dict[Tensor, Rang
     return pins
 
 
+def state_pairs(model: Model, state: Mapping[str, str]) -> dict[str, str]:
+    """The name of the output that feeds each state input, in whichever signatures have them."""
+    if not state and len(model.entries) > 1:
+        return {name: name for entry in model.entries for name in _given_back(entry)}
+    inputs = list(dict.fromkeys(name for entry in model.entries for name in entry.input_names))
+    outputs = list(dict.fromkeys(name for entry in model.entries for name in entry.output_names))
+    pairs: dict[str, str] = {}
+    for fed, source in sorted({**model.state, **state}.items(), key=lambda pair: pair[0] in inputs):
+        pairs |= _paired(fed, matching("state", fed, inputs), source, matching("state", source, outputs))
+    return pairs
+
+
+def _given_back(entry: Signature) -> list[str]:
+    """The inputs that leave again under their own name. State needs another input to update it."""
+    outputs = {name: (t.shape, t.dtype) for name, t in zip(entry.output_names, entry.graph.outputs)}
+    names = [name for name, t in zip(entry.input_names, entry.graph.inputs) if outputs.get(name) == (t.shape, t.dtype)]
+    return names if len(names) < len(entry.input_names) else []
+
+
+def _paired(input_glob: str, inputs: list[str], output_glob: str, outputs: list[str]) -> dict[str, str]:
+    """Each input with the output in whose name the wildcards stand for the same text."""
+    if len(inputs) == len(outputs) == 1:
+        return {inputs[0]: outputs[0]}
+    fed = {_wildcard_texts(input_glob, name): name for name in inputs}
+    sources = {_wildcard_texts(output_glob, name): name for name in outputs}
+    alone = [f"input {name!r}" for texts, name in fed.items() if texts not in sources]
+    alone += [f"output {name!r}" for texts, name in sources.items() if texts not in fed]
+    if alone:
+        raise QuantizationError(
+            f"state: the matches of {input_glob!r} and {output_glob!r} cannot be paired, since {alone[0]} has no "
+            "partner. The wildcards must stand for the same text in both names. Narrow the globs, or name each pair."
+        )
+    return {name: sources[texts] for texts, name in fed.items()}
+
+
+def _wildcard_texts(glob: str, name: str) -> tuple[str, ...]:
+    """What each wildcard stands for, in a name that the glob matches."""
+    # Every second part is a wildcard. A set of characters is known to match, so any one will do for it.
+    parts = _WILDCARD.split(glob)
+    groups = [("(.*)" if part[0] == "*" else "(.)") if i % 2 else re.escape(part) for i, part in enumerate(parts)]
+    found = re.fullmatch("".join(groups), name, re.DOTALL)
+    return found.groups() if found else ()
+
+
 def resolve_state(model: Model, state: Mapping[str, str]) -> dict[Tensor, int]:
-    """For each state input, the position of the output that feeds it."""
-    entry = model.entries[0]
-    feedback = {}
-    for input_name, output_name in {**model.state, **state}.items():
-        tensor = entry.graph.inputs[entry.input_names.index(matching("state", input_name, entry.input_names)[0])]
-        position = entry.output_names.index(matching("state", output_name, entry.output_names)[0])
-        output = entry.graph.outputs[position]
-        if (tensor.shape, tensor.dtype) != (output.shape, output.dtype):
-            raise QuantizationError(
-                f"state: output {output_name!r} ({output.dtype}{list(output.shape)}) cannot feed input "
-                f"{input_name!r} ({tensor.dtype}{list(tensor.shape)}). They must have the same type and shape."
-            )
-        feedback[tensor] = position
+    """For each state input, the position of the output that feeds it, in the same signature."""
+    feedback, pairs = {}, state_pairs(model, state)
+    for entry in model.entries:
+        for input_name, tensor in zip(entry.input_names, entry.graph.inputs):
+            if (output_name := pairs.get(input_name, "")) not in entry.output_names:
+                continue
+            position = entry.output_names.index(output_name)
+            output = entry.graph.outputs[position]
+            if (tensor.shape, tensor.dtype) == (output.shape, output.dtype):
+                feedback[tensor] = position
+            elif state:
+                raise QuantizationError(
+                    f"state: output {output_name!r} ({output.dtype}{list(output.shape)}) cannot feed input "
+                    f"{input_name!r} ({tensor.dtype}{list(tensor.shape)}). They must have the same type and shape."
+                )
     return feedback
 
 
-def is_state(port: Port, model: Model, feedback: Mapping[Tensor, int]) -> bool:
-    return (
-        port.tensor in feedback
-        if port.role == "input"
-        else port.graph == model.graphs[0] and port.slot in feedback.values()
-    )
+def is_state(port: Port, feedback: Mapping[Tensor, int]) -> bool:
+    if port.role == "input":
+        return port.tensor in feedback
+    return any(feedback.get(tensor) == port.slot for tensor in port.graph.inputs)
 
 
 def label_by_tensor_names(model: Model) -> None:

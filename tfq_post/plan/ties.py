@@ -19,6 +19,7 @@ from tfq_post.plan.fallbacks import CLASH_RATIO
 from tfq_post.plan.groups import Group
 from tfq_post.plan.lstm import CELL_STATE, OUTPUT_STATE, cell_params
 from tfq_post.plan.plan import Choice, Clash
+from tfq_post.plan.ports import cache_types
 from tfq_post.plan.ranges import Ranges, learned_grid
 from tfq_post.recipe.entries import Input
 from tfq_post.recipe.recipe import Recipe
@@ -58,9 +59,12 @@ class Ties:
                 self._settle_input(port)
             else:
                 self._settle_output(port, patterns)
-        for tensor, slot in self.feedback.items():
-            if tensor in self.written:
-                self._tie(self.written[tensor], [Use(model.graphs[0], slot)])
+        for cache, port_type in cache_types(model, recipe):
+            if dtype := self._held_as(port_type):
+                self._tie_cache(cache, dtype)
+        for graph, tensor in ((entry.graph, tensor) for entry in model.entries for tensor in entry.graph.inputs):
+            if tensor in self.feedback and tensor in self.written:
+                self._tie(self.written[tensor], [Use(graph, self.feedback[tensor])])
         for graph in model.graphs:
             self._visit(graph)
         # A loop or branch that is float itself carries floats, whatever runs inside it.
@@ -230,6 +234,22 @@ class Ties:
             self.wanted[use] = self._group(dtype, fixed.pop()) if is_fixed else self._read(tensor, dtype)
         elif tensor in self.written:
             self.wanted[use] = None if self._is_fixed_float(port) else self._read(tensor, self.written[tensor].dtype)
+
+    def _tie_cache(self, ports: Sequence[Port], dtype: str) -> None:
+        """One group for all of a cache's ports, which covers what any signature holds in it."""
+        pins = [pinned for port in ports if (pinned := self.ranges.pinned.get(port.tensor))]
+        anchor = self._group(dtype, params_for_range(Range.union(pins), dtype) if pins else None)
+        sources = {port: self._read(port.tensor, dtype) for port in ports}
+        for source in sources.values():
+            anchor.cover(source.root.extent)
+        for port, source in sources.items():
+            # However narrow a port's own values, they are rounded to the cache's step in the end.
+            if _can_share(anchor.root, source.root, anchor.root.extent, float("inf")):
+                anchor.root.absorb(source.root)
+            if port.role == "input":
+                self.written[port.tensor] = anchor
+            else:
+                self.wanted[Use(port.graph, port.slot)] = anchor
 
     def _implied(self, op: Op) -> Range | None:
         """A mean or a clamp cannot leave its input's range, which serves if nothing else gives it one."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tfq_post.evaluate.causes import port_trials
 from tfq_post.evaluate.user_function import with_estimates
+from tfq_post.graph.caches import cache_ports
 from tfq_post.graph.names import Port, ports_of
 from tfq_post.ops.regions import Regions
 from tfq_post.plan.assignment import port_entries
@@ -50,7 +51,9 @@ class PortErrors:
             behind = {op.layer for port in ports for op in regions.behind(port)} & set(space.free)
             if level and level.activations and behind and not is_users:
                 found.layers.update(dict.fromkeys(sorted(behind), level))
-                if not space.recipe.io and worst.tensor.dtype != level.activations:
+                # A cache's type is the user's to choose, for all signatures at once.
+                is_cache = not cache_ports(space.model, space.recipe.state).isdisjoint(ports)
+                if not space.recipe.io and not is_cache and worst.tensor.dtype != level.activations:
                     found.ports.update(dict.fromkeys(ports, level.activations))
         return found
 

@@ -96,7 +96,7 @@ class SearchSpace:
         for port, dtype in before.port_types.items():
             beside = [op for op in self._neighbours(port) if op in choices]
             changed = [choices[op] for op in beside if choices[op].types != before.choices[op].types]
-            follows = is_state(port, self.model, feedback) or not all(choice.is_integer for choice in changed)
+            follows = is_state(port, feedback) or not all(choice.is_integer for choice in changed)
             # The planner itself keeps an 8-bit port beside dynamic and weight-only ops.
             stays = dtype in ("int8", "uint8") and self.recipe.scheme == "int8" and all(c.kernel for c in changed)
             if changed and follows and not stays and port not in stated:

@@ -14,7 +14,7 @@ from tfq_post.evaluate.tasks.detection import Detection
 from tfq_post.evaluate.tasks.embedding import Embedding
 from tfq_post.evaluate.tasks.language import Language
 from tfq_post.evaluate.tasks.regression import Regression
-from tfq_post.evaluate.tasks.state import State
+from tfq_post.evaluate.tasks.state import Cache, State
 from tfq_post.evaluate.tasks.task import Clues, Task
 from tfq_post.evaluate.tasks.unknown import Unknown
 from tfq_post.frontend.compiled import CompiledLoss
@@ -50,7 +50,9 @@ def recognize_tasks(
     """By output. A task that spans several outputs stands at the position of each."""
     patterns, tasks = Patterns(Model([entry.graph])), dict[int, Task]()
     for position, (name, tensor) in enumerate(zip(entry.output_names, entry.graph.outputs)):
-        if position in interface.feedback.values():
+        if position in interface.cache_outputs:
+            tasks[position] = Cache("state", (position,), "graph")
+        elif position in interface.feedback.values():
             tasks[position] = State("state", (position,), "graph")
         elif position not in tasks:
             values = [outputs[position] for outputs in expected]

@@ -13,3 +13,10 @@ class State(OneOutputTask):
 
     def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
         return Judgement()
+
+
+@dataclass(frozen=True)
+class Cache(State):
+    """State that signatures hand to each other. It has no score, so no budget or finding can be about it."""
+
+    is_scored = False

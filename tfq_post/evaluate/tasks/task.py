@@ -106,6 +106,7 @@ class Task(ABC):
     kinds: ClassVar[tuple[str, ...]]  # the names that this class answers to in `task=`
     is_thresholded: ClassVar[bool] = False  # whether each value is compared with a threshold
     reads_pieces: ClassVar[bool] = False  # whether it knows what each part of a joined output is for
+    is_scored: ClassVar[bool] = True  # whether its outputs count in a comparison
 
     kind: str
     outputs: tuple[int, ...]  # positions
