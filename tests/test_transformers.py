@@ -214,3 +214,15 @@ def test_a_masked_mean_needs_no_division_on_tflite_micro():
 def test_mixed_is_for_int8():
     with pytest.raises(QuantizationError, match="scheme='int8'"):
         quantize(*pretrained_like("encoder")[:2], scheme="dynamic", overrides={"*": "mixed"})
+
+
+def test_few_samples_leave_room_for_another_source():
+    """Each source drives half of the channels harder, as a voice does the bands of a spectrum."""
+    net = Net()
+    x = net.input(1, 256, 32)
+    weights = np.kron(np.eye(2, dtype="f"), net.weights(16, 16, fan_in=4))
+    content = net.content(net.add(x, net.dense(x, weights=weights)))
+    first, other = (net.random.uniform(-1, 1, (14, 256, 32)) * np.repeat(gains, 16) for gains in ([1, 0.3], [0.3, 1]))
+    result = quantize(content, first, **MIXED)
+    assert worst_sqnr(content, result.content, first) > 30
+    assert worst_sqnr(content, result.content, other) > 24

@@ -16,6 +16,7 @@ from tfq_post.tune.transformers.inputs import not_too_narrow
 _STEPS = 1020
 _FAR_WIDER = 3  # than the median channel
 _MOST_SPLIT_OFF, _WORTH_SPLITTING = 1 / 24, 0.2  # shares of the layer's work, and of its outputs' rounding noise
+_VARIED_SAMPLES, _MOST_HEADROOM = 100, 2.0
 
 
 class ScaledOutput(NamedTuple):
@@ -44,4 +45,14 @@ def scaled_outputs(
         if np.square(reach[outliers]).sum() < _WORTH_SPLITTING * np.square(reach).sum():
             outliers = outliers[:0]
         shift[outliers], reach[outliers] = 0, np.median(reach)
+        reach *= _headroom(len(cache[tensor].lows))
         yield ScaledOutput(op, Rescaling((1 / reach).astype(np.float32), shift.astype(np.float32)), outliers)
+
+
+def _headroom(samples: int) -> float:
+    """Times each channel's reach, where samples are few: up to one bit.
+
+    Those tend to come from one source, which leaves channels quiet that another drives hard, and their tails cannot
+    show that. The layer clamps at the reach even once it is raised to 16 bits, so no later step could mend it.
+    """
+    return min(max(_VARIED_SAMPLES / samples, 1.0) ** (1 / 3), _MOST_HEADROOM)
