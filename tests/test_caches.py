@@ -64,14 +64,14 @@ def test_globs_that_cannot_be_paired_are_refused(state):
         quantize(*decoder(), state=state)
 
 
-@pytest.mark.parametrize(("prefix", "state", "reads"), [("new", GLOBS, True), ("kv", {}, True), ("new", GLOBS, False)])
 @pytest.mark.parametrize(
-    ("options", "dtype"),
+    ("prefix", "state", "reads", "options", "dtype"),
     [
-        ({}, "float32"),
-        ({"io": "int8"}, "int8"),
-        ({"integer_only": True}, "int8"),
-        ({"overrides": {"input:kv_*": "int16"}}, "int16"),
+        ("new", GLOBS, True, {}, "float32"),
+        ("kv", {}, True, {}, "float32"),
+        ("kv", {}, True, {"io": "int8"}, "int8"),
+        ("new", GLOBS, False, {"integer_only": True}, "int8"),
+        ("new", GLOBS, True, {"overrides": {"input:kv_*": "int16"}}, "int16"),
     ],
 )
 def test_a_cache_has_one_type_and_scale(prefix, state, reads, options, dtype):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from tfq_post.evaluate.tasks.language import Language
 from tfq_post.evaluate.tasks.recognition import TASK_BY_KIND, stated_tasks
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.graph.model import Model
@@ -22,16 +23,18 @@ def with_tasks(recipe: Recipe, model: Model, tasks: Tasks, options: Options) -> 
     if model.unrunnable or model.tail:
         return recipe  # the tasks are of other tensors than the file's outputs
     outputs = dict(recipe.outputs)
-    # Boxes and scores must not share an 8-bit scale. A user who chose the ports' types has the last word.
+    # Boxes and scores must not share an 8-bit scale, and a program samples tokens from floats.
+    # A user who chose the ports' types has the last word.
     may_be_float = recipe.scheme == "int8" and recipe.io is None and not target_for(recipe).integer_only
     for labels, entry_tasks in zip(output_labels(model), tasks):
         for label, task in zip(labels, entry_tasks):
             # `min_sqnr` asks for the logits' own values, and the user's function may use them.
             keeps_values = task.is_logits and (options.min_sqnr is not None or options.evaluate is not None)
             output, has_unlike_pieces = outputs.get(label, Output()), task.reads_pieces and len(task.outputs) == 1
+            needs_float = has_unlike_pieces or isinstance(task, Language)
             outputs[label] = replace(
                 output,
-                type=output.type or ("float" if has_unlike_pieces and may_be_float else None),
+                type=output.type or ("float" if needs_float and may_be_float else None),
                 task=cast(TaskKind, task.kind) if task.evidence else None,
                 evidence=task.evidence,
                 is_logits=task.is_logits,

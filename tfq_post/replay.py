@@ -60,7 +60,7 @@ def with_fitted_state(recipe: Recipe, model: Model, given: Mapping[str, str]) ->
 
 def _port_names(recorded: Iterable[str], model: Model, role: str) -> dict[str, str]:
     """For the recipe's ports, their names in the model. Both are without the keys of their signatures."""
-    names = {}
+    names: dict[str, str] = {}
     for entry in model.entries:
         prefix = f"{entry.key}/" if len(model.entries) > 1 else ""
         old = [label.removeprefix(prefix) for label in recorded if label.startswith(prefix)]

@@ -103,12 +103,12 @@ def restarted(samples: Sequence[Sample]) -> list[Sample]:
     return [replace(first, continues=False) if first.continues else first for first in samples[:1]] + list(samples[1:])
 
 
-def made_up_samples(interface: Interface, count: int) -> list[Sample]:
+def made_up_samples(interface: Interface, count: int, open_size: int = 64) -> list[Sample]:
     """Seeded noise of the right shapes, for running a model when there is no data."""
     random = np.random.default_rng(0)
 
     def noise(spec: InputSpec) -> np.ndarray:
-        shape = [size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape)]
+        shape = [size if size >= 0 else open_size if axis else 1 for axis, size in enumerate(spec.shape)]
         if spec.dtype.startswith("float"):
             return np.asarray(random.random(shape), spec.dtype)
         return np.full(shape, b"") if spec.dtype == "string" else np.zeros(shape, spec.dtype)

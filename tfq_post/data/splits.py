@@ -1,5 +1,7 @@
 """The samples of one run: for each entry of the model, those that calibrate and those that validate."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +25,7 @@ from tfq_post.errors import NoDataError, QuantizationError, suggest
 from tfq_post.graph.caches import cache_ports
 from tfq_post.graph.model import Graph, Model, Signature
 from tfq_post.graph.names import resolve_state
+from tfq_post.ops.tokens import gives_token_scores
 
 # Where the validation samples came from, as the report words it.
 GIVEN, HELD_OUT, CALIBRATION, RANDOM = "validation_data", "held out", "calibration", "random"
@@ -31,6 +34,8 @@ _MOST_GUARDING = 100  # more would seldom change the choice, and each runs throu
 _FEWEST_TO_DIVIDE = 4  # samples; calibration needs every one of fewer
 # Outputs are held in memory until a metric has seen them all.
 _MOST_OUTPUT_VALUES = 1 << 26
+_MOST_TOKEN_SCORES = 1 << 25  # several hundred tokens of a large vocabulary
+_MADE_UP_SIZE, _MADE_UP_TOKENS = 64, 8  # of an open axis; a language model may have few positions
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Split:
     outliers: list[Outlier] = field(default_factory=list)
     rare: list[Sample] = field(default_factory=list)  # unusual ones that calibration does not see
     searched: list[Sample] = field(default_factory=list)  # for a search; none of them validates
+    capacity: int = sys.maxsize  # the most samples whose outputs fit in memory together
 
     @property
     def ordinary(self) -> list[Sample]:
@@ -79,7 +85,7 @@ class Split:
         """The samples that decide whether to repair. Calibration samples may join: they can only flatter the file."""
         if not self.held_out:
             return []
-        return self.validation + restarted(self.ordinary[:from_calibration]) + self.rare
+        return self.validation + self._from_calibration(from_calibration, len(self.validation)) + self.rare
 
     def for_search(self, is_overfitted: bool = False) -> "Split":
         """With half of the held-out samples given to a search. A file that `is_overfitted` is judged on those alone."""
@@ -87,7 +93,7 @@ class Split:
         searched = searched if final else []
         # Calibration samples flatter a tuned model a little, so they only make up the numbers.
         if not (is_overfitted and searched):
-            searched += restarted(self.ordinary[: max(_ENOUGH_TO_SEARCH - len(searched), 0)])
+            searched += self._from_calibration(_ENOUGH_TO_SEARCH - len(searched), len(searched))
         searched = searched + self.rare[::2] if searched else self.validation
         return replace(self, searched=searched, validation=final or self.validation, rare=self.rare[1::2])
 
@@ -99,8 +105,11 @@ class Split:
     def folds(self, count: int) -> list[tuple[list[Sample], list[Sample]]]:
         """All the samples of the data, as `count` pairs of those that calibrate and those that are left unseen.
 
-        Sequences stay whole, and copies stay together. There are none if that leaves too few to go round.
+        Sequences stay whole, and copies stay together. There are none if that leaves too few to go round,
+        or if their outputs would not fit in memory together.
         """
+        if len(self.ordinary) + len(self.held_out) > self.capacity:
+            return []
         sequences = sequences_of(self.ordinary + self.held_out)
         checksums = sorted({sequence[0].checksum for sequence in sequences})
         folds = {checksum: number % count for number, checksum in enumerate(checksums)}
@@ -109,6 +118,10 @@ class Split:
             return [s for sequence in sequences if (folds[sequence[0].checksum] == fold) == inside for s in sequence]
 
         return [(samples(fold, False), samples(fold, True)) for fold in range(count)] if len(folds) >= count else []
+
+    def _from_calibration(self, wanted: int, beside: int) -> list[Sample]:
+        """Up to this many, to be compared together with `beside` others."""
+        return restarted(self.ordinary[: max(min(wanted, self.capacity - beside), 0)])
 
     @property
     def _choosing(self) -> list[Sample]:
@@ -137,9 +150,29 @@ def draw_splits(model: Model, data: Any, validation_data: Any, sampling: Samplin
             split.validation, split.rare = _draw_validation(sampler(), entry.graph, validation, count)
             split.held_out, split.validation_origin = in_canonical_order(split.validation), GIVEN
         elif not split.validation:
-            split.validation, split.validation_origin = made_up_samples(split.interface, 4), RANDOM
+            open_size = _MADE_UP_TOKENS if _vocabulary(entry.graph) else _MADE_UP_SIZE
+            split.validation, split.validation_origin = made_up_samples(split.interface, 4, open_size), RANDOM
         split.rare = [replace(sample, is_rare=True) for sample in split.rare]
+        _limit_token_scores(split)
     return splits
+
+
+def _vocabulary(graph: Graph) -> int:
+    """How many scores a language model gives for each token. Any other model has none."""
+    return sum(tensor.shape[-1] for tensor in graph.outputs if gives_token_scores(graph, tensor))
+
+
+def _limit_token_scores(split: Split) -> None:
+    """Keep as many of a language model's samples as fit in memory. Few are enough, since every token is a trial."""
+    if not (vocabulary := _vocabulary(split.entry.graph)):
+        return
+    inputs = (kept for sample in split.validation + split.calibration for kept in sample.kept if kept is not None)
+    tokens = max((math.prod(kept.shape) for kept in inputs if len(kept.shape) == 2), default=1)
+    split.capacity = most = max(_MOST_TOKEN_SCORES // (tokens * vocabulary), _FEWEST_TO_DIVIDE)
+    if len(split.validation) > most:
+        split.held_out = split.held_out[:most]
+        split.validation = split.held_out or split.validation[:most]
+    split.rare = split.rare[:most]
 
 
 def _fitting_in_memory(graph: Graph, count: int) -> int:

@@ -7,20 +7,14 @@ import numpy as np
 from tfq_post.data.labels import are_class_numbers
 from tfq_post.errors import QuantizationError
 from tfq_post.evaluate.metrics import Metric, perfect_predictions
-from tfq_post.evaluate.scores import MetricScore
+from tfq_post.evaluate.scores import MetricScore, tolerance
 
-_MOST_DROP, _MOST_RISE = 0.02, 0.1  # of a score such as accuracy, and of an error
 _PARTS, _SHUFFLES = 8, 6  # few, since a user's metric may be slow
 _STANDARD_ERRORS = 2.3  # Student's t for so many parts
 _MOST_RESAMPLED = 1 << 18  # values
 # Skill runs from 0 with shuffled labels to 1 with perfect predictions. Below the second it must be beyond doubt.
 _NO_SKILL, _LITTLE_SKILL = 0.03, 0.25
 _FEWEST_FOR_CHANCE = 16  # samples; on fewer, a good model can look like chance
-
-
-def tolerance(original: float, higher_is_better: bool) -> float:
-    """The drop in a metric that deserves a warning."""
-    return abs(original) * (_MOST_DROP if higher_is_better else _MOST_RISE)
 
 
 class MetricBaseline:

@@ -111,7 +111,10 @@ def compare_outputs(
         plain = compare_outputs(names, samples, expected, actual)
         return Comparison(signal=plain.signal, noise=plain.noise, samples=plain.samples)
     numeric = [i for i in numeric if not tasks or tasks[i].is_scored]
-    observed = {i: Observed(samples, expected, actual, i) for i in numeric}
+    observed = {}
+    for i in numeric:
+        parts = [tasks[i].read_part(sample, outputs[i]) for sample, outputs in zip(samples, expected)] if tasks else []
+        observed[i] = Observed(samples, expected, actual, i, parts)
     typical = sum(not sample.is_rare for sample in samples)
     signal, noise = np.zeros((2, typical, len(names)))
     scores = {}

@@ -173,6 +173,7 @@ class Evaluator:
             return comparison
         if (key := (entry, *map(id, samples))) not in self._measures:
             self._measures[key] = self.metric_choice.measures(names, tasks, samples, expected)
+        actual = _with_unread_rows_exact(tasks, samples, expected, actual)
         is_budgeted, scores = self.metric_choice.budget.max_drop is not None, []
         # Metrics may share their predictions, which for a detector are slow to decode.
         predicted = {predict: predict(actual) for predict in {each.predictions for each in self._measures[key]}}
@@ -193,3 +194,15 @@ class Evaluator:
             if loss.function and not tasks[position].decides and observed.labels is None and observed.batched:
                 problems[names[position]] = problem_without_labels(loss.function, *observed.batched)
         return problems
+
+
+def _with_unread_rows_exact(
+    tasks: Sequence[Task], samples: Sequence[Sample], expected: Outputs, actual: Outputs
+) -> Outputs:
+    """A metric takes whole outputs. With the float model's values in the padding, errors there cannot move it."""
+    exact = [list(outputs) for outputs in actual]
+    for sample, want, got in zip(samples, expected, exact):
+        for position, task in enumerate(tasks):
+            if (part := task.read_part(sample, want[position])) is not None:
+                got[position] = np.where(part[..., None], got[position], want[position])
+    return exact

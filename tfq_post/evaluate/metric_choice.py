@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from tfq_post.data.labels import are_class_numbers
 from tfq_post.data.samples import Sample
 from tfq_post.errors import QuantizationError, suggest
 from tfq_post.evaluate.baseline import MetricBaseline
@@ -15,10 +16,12 @@ from tfq_post.evaluate.budget import Budget
 from tfq_post.evaluate.loss import LossBaseline
 from tfq_post.evaluate.metrics import Metric, name_of
 from tfq_post.evaluate.observed import labelled
+from tfq_post.evaluate.perplexity import PerplexityBaseline
 from tfq_post.evaluate.predictor import Restructure
 from tfq_post.evaluate.runner import Outputs
-from tfq_post.evaluate.scores import DETECTION_METRICS, LOSS, METRIC_NAMES, METRICS
+from tfq_post.evaluate.scores import DETECTION_METRICS, LOSS, METRIC_NAMES, METRICS, PERPLEXITY
 from tfq_post.evaluate.structured import Structured, on_lists, structured_labels, structured_predictions
+from tfq_post.evaluate.tasks.language import Language
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.compiled import Compiled, CompiledLoss
 
@@ -26,7 +29,7 @@ from tfq_post.frontend.compiled import Compiled, CompiledLoss
 class Measure(NamedTuple):
     """A baseline, and how to take the predictions that it scores from a file's outputs."""
 
-    baseline: MetricBaseline | LossBaseline
+    baseline: MetricBaseline | LossBaseline | PerplexityBaseline
     predictions: Callable[[Outputs], np.ndarray | None]
 
 
@@ -87,6 +90,8 @@ class _Measures:
             self._add_asked(key, metric)
         for task in dict.fromkeys(self.tasks):
             self._add_of_task(task)
+        for output in filter(self._has_tokens, range(len(self.tasks))):
+            self._add_perplexity(output, PERPLEXITY)
         for name, output, function, higher_is_better in self.choice.compiled.metrics if self.choice.compiled else ():
             # One that fails on these labels was compiled for others.
             with suppress(QuantizationError, KeyError):
@@ -105,12 +110,26 @@ class _Measures:
             baseline = MetricBaseline(metric, self.names[output], *self.pairs[output])
             self.found[output, metric.name] = Measure(baseline, partial(self._predictions, output))
 
+    def _has_tokens(self, output: int) -> bool:
+        """Whether it is a language model's, with a label for each position, even if samples differ in length."""
+        labels = [(s.label(output), values[output]) for s, values in zip(self.samples, self.expected) if not s.is_rare]
+        fits = [are_class_numbers(y, scores) or y.size == scores.size for y, scores in labels if y is not None]
+        return isinstance(self.tasks[output], Language) and bool(fits) and all(fits)
+
+    def _add_perplexity(self, output: int, name: str) -> None:
+        if (output, name) not in self.found:
+            task = cast(Language, self.tasks[output])
+            baseline = PerplexityBaseline(task, name, self.names[output], self.samples, self.expected)
+            self.found[output, name] = Measure(baseline, baseline.losses)
+
     def _add_asked(self, key: str, metric: str | Callable) -> None:
         is_output = key in self.names
         output, name = (self.names.index(key), "") if is_output else (min(self.pairs, default=None), key)
         if metric in DETECTION_METRICS:
             if not any(self._add_of_task(task, only=metric) for task in dict.fromkeys(self.tasks)) and self.pairs:
                 raise QuantizationError(f"metric: {metric!r} needs a detector, and boxes as its labels.")
+        elif metric == PERPLEXITY and output is not None and self._has_tokens(output):
+            self._add_perplexity(output, name or PERPLEXITY)
         elif output is not None and output in self.pairs:
             self._add(output, Metric.of(metric, self.tasks[output], name))
         elif callable(metric) and (found := structured_labels(self.samples, self.names, output)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,10 +31,15 @@ class Observed:
     expected: Outputs
     actual: Outputs
     position: int
+    read_parts: Sequence[np.ndarray | None] = ()  # by sample: a mask of the rows that count, where not all do
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return [comparable(want[self.position], got[self.position]) for want, got in zip(self.expected, self.actual)]
+        pairs = [comparable(want[self.position], got[self.position]) for want, got in zip(self.expected, self.actual)]
+        return [
+            (want, got) if part is None else (want[part], got[part])
+            for (want, got), part in zip_longest(pairs, self.read_parts)
+        ]
 
     @property
     def is_real(self) -> bool:

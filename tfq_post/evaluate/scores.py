@@ -8,6 +8,12 @@ METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse", PERPLEXITY)  
 DETECTION_METRICS = ("map", "map50")  # which a detector gets by itself, where boxes are its labels
 METRIC_NAMES = (*METRICS, *DETECTION_METRICS)  # those that users can ask for
 LOSS = "loss"  # the name of the compiled loss among the metrics
+_MOST_DROP, _MOST_RISE = 0.02, 0.1  # of a score such as accuracy, and of an error
+
+
+def tolerance(original: float, higher_is_better: bool) -> float:
+    """The drop in a metric that deserves a warning."""
+    return abs(original) * (_MOST_DROP if higher_is_better else _MOST_RISE)
 
 
 def added_later(default: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a float model and its ranges to a complete plan."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tfq_post.plan.plan import Choice, Plan, StoredConstant, WeightFormat
 from tfq_post.plan.ports import port_types
 from tfq_post.plan.precision import check_integer_only, choose_precision
 from tfq_post.plan.ranges import Ranges
+from tfq_post.plan.tied_tables import share_float_heads, with_tied_bits
 from tfq_post.plan.ties import Ties, operand_of
 from tfq_post.plan.weights import bias_of, integer_format, layer_constants, weight_params
 from tfq_post.recipe.recipe import Recipe
@@ -35,7 +37,7 @@ class Planner:
 
     def choose(self, model: Model, ranges: Ranges) -> dict[Op, Choice]:
         """The first part of a plan, which is quick: the types that each op runs in."""
-        choices = choose_precision(model, ranges, self.recipe, self.target)
+        choices = with_tied_bits(model, choose_precision(model, ranges, self.recipe, self.target), self.recipe)
         check_integer_only(choices, self.target)
         return choices
 
@@ -51,6 +53,7 @@ class Planner:
             plan.choices[op] = (
                 choice._replace(reason=remark, origin="planner") if remark and stored is choice else choice
             )
+        share_float_heads(model, plan)
         if self.recipe.is_integer:
             self._plan_integer_ops(model, ranges, plan)
         plan.port_types = port_types(model, plan, self.recipe)
@@ -95,6 +98,7 @@ class Planner:
             return constants | lstm_constants(op, _params_at(Use(op, 0), constants, ties))
         if slots:
             form, weights = integer_format(op, slots, choice, self.target), op.input(slots.weights)
+            form = replace(form, axis=None) if op in ties.one_scale else form
             if (id(weights.data), form) not in known:
                 known[id(weights.data), form] = weight_params(weights, form)
                 release_pages()

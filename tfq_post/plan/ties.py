@@ -18,9 +18,11 @@ from tfq_post.plan.assignment import port_entries
 from tfq_post.plan.fallbacks import CLASH_RATIO
 from tfq_post.plan.groups import Group
 from tfq_post.plan.lstm import CELL_STATE, OUTPUT_STATE, cell_params
-from tfq_post.plan.plan import Choice, Clash
+from tfq_post.plan.plan import Choice, Clash, WeightFormat
 from tfq_post.plan.ports import cache_types
 from tfq_post.plan.ranges import Ranges, learned_grid
+from tfq_post.plan.tied_tables import with_one_scale
+from tfq_post.plan.weights import weight_params
 from tfq_post.recipe.entries import Input
 from tfq_post.recipe.recipe import Recipe
 
@@ -46,6 +48,7 @@ class Ties:
         self._ports: dict[Use, Group | None] = {}
         self._visited: set[Graph] = set()
         self.feedback = resolve_state(model, recipe.state)
+        self.one_scale = with_one_scale(model, choices)
         self._variable_types = {
             self._variable_name(op): self._type_of(op.input(1), op)
             for op in model.ops()
@@ -95,7 +98,9 @@ class Ties:
         spec = spec_of(op)
         outputs = [tensor for tensor in op.outputs if tensor.is_float]
         if spec.shares_scale:
-            anchor = self._group(dtype)
+            anchor = self._group(
+                dtype, weight_params(op.input(0), WeightFormat(dtype)) if op in self.one_scale else None
+            )
             bounds = [self.ranges.measured.get(tensor) for tensor in outputs]
             reach = Range.union(filter(None, bounds)) if bounds and all(bounds) else UNBOUNDED
             self._tie(anchor, [Use(op, slot) for slot, _ in float_inputs(op)], reach)

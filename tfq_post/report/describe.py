@@ -46,6 +46,8 @@ def describe_ports(model: Model, io_type: str) -> list[Port]:
                 verb = "reads" if role == "input" else "makes"
                 cause = f"the float op {floats[0].label} in {floats[0].layer!r}" if floats else "no integer op"
                 port.note = f"stays float, because {cause} {verb} it"
+                if not floats and any(isinstance(op, Op) for op in neighbours):
+                    port.note = "float at the port, and converted inside the file"
             ports.append(port)
     return ports
 

@@ -59,7 +59,10 @@ class Guard:
     def _better(self, plain: Candidate, before: Comparison, tuned: Candidate) -> Outcome:
         after, where = self.score(tuned), ""
         # Elsewhere the task would scale both files' errors alike, and labels that come or go must not tip a tie.
-        by_task = [task.is_thresholded or task.is_clipped(score) for task, score in zip(after.tasks, after.outputs)]
+        by_task = [
+            task.is_thresholded or task.ignores_offsets or task.is_clipped(score)
+            for task, score in zip(after.tasks, after.outputs)
+        ]
         plain_error, tuned_error = _distortion(before, by_task), _distortion(after, by_task)
         # Of a few softmax outputs, the one or two near a tie carry all the error. Their logits share it evenly.
         if tuned_error > _MOST_DOUBT * plain_error and (on_logits := _before_softmax(self.evaluator)):

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp
 
 from tfq_post.affine import energy, sqnr
-from tfq_post.data.labels import are_class_numbers
-from tfq_post.evaluate.baseline import tolerance
+from tfq_post.data.labels import are_flags
+from tfq_post.data.samples import Sample
 from tfq_post.evaluate.observed import Observed
-from tfq_post.evaluate.scores import PERPLEXITY, MetricScore, OutputScore
+from tfq_post.evaluate.scores import PERPLEXITY, MetricScore, OutputScore, tolerance
 from tfq_post.evaluate.tasks.task import Clues, Judgement, ScoresTask, Task
 from tfq_post.evaluate.views import of_energies
-from tfq_post.frontend.compiled import CompiledLoss
-from tfq_post.ops.table import is_table_lookup
+from tfq_post.ops.tokens import Padding, gives_token_scores, paddings_of
+from tfq_post.recipe.entries import Evidence
 
 _MOST_KL = 0.1  # nats for each token: perplexity then rises by about a tenth
+_LEAST_AGREEMENT = 0.7  # many positions are near a tie, so a sound 4-bit model changes one top token in eight
 _STANDARD_ERRORS = 2.0
+_CROSS_ENTROPIES = ("", "sparse_categorical_crossentropy", "categorical_crossentropy")  # or no loss at all
+_LEAST_PROBABILITY = 1e-7  # as in Keras' cross-entropy
+_MOST_LOSS = 80.0  # nats; its exponential is still a float32
+_VALUES_AT_ONCE = 1 << 20
 
 
 class TokenErrors(NamedTuple):
@@ -40,7 +46,8 @@ class TokenErrors(NamedTuple):
         """From logits as [positions, vocabulary]."""
         got = np.nan_to_num(got, posinf=1e15, neginf=-1e15)
         before, after = (log_softmax(side.astype(np.float64), 1) for side in (want, got))
-        rows, chosen = ((), ()) if next_tokens is None else (np.arange(len(want)), next_tokens)
+        chosen = np.empty(0, int) if next_tokens is None else next_tokens
+        rows = np.arange(len(chosen))
         return TokenErrors(
             positions=len(want),
             kl=max(float(np.vdot(np.exp(before), before - after)), 0.0),
@@ -68,16 +75,21 @@ class TokenErrors(NamedTuple):
 @dataclass(frozen=True)
 class Language(ScoresTask):
     kinds = ("language",)
+    ignores_offsets = True
+
+    paddings: tuple[Padding, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, clues: Clues, evidence: Evidence) -> Task:
+        paddings = paddings_of(clues.graph, clues.graph.outputs[clues.position])
+        return cls(kind, (clues.position,), evidence, clues.is_real and clues.are_logits, paddings=paddings)
 
     @classmethod
     def from_graph(cls, clues: Clues) -> Task | None:
         """Logits for each position of some ids, with one for each row of the table that embeds those."""
-        shape = clues.graph.outputs[clues.position].shape
-        lookups = filter(is_table_lookup, clues.graph.ops)
-        is_over_tokens = any((*op.input(1).shape, op.input(0).shape[0]) == shape for op in lookups)
-        is_scores = len(shape) == 3 and is_over_tokens and clues.are_logits and not clues.has_custom_loss
-        suits_loss = clues.keras_loss in ("", "sparse_categorical_crossentropy", "categorical_crossentropy")
-        return cls.of("language", clues, "graph") if is_scores and suits_loss else None
+        is_logits = gives_token_scores(clues.graph, clues.graph.outputs[clues.position]) and clues.are_logits
+        suits_loss = not clues.has_custom_loss and clues.keras_loss in _CROSS_ENTROPIES
+        return cls.of("language", clues, "graph") if is_logits and suits_loss else None
 
     def is_clipped(self, score: OutputScore) -> bool:
         return False
@@ -86,39 +98,69 @@ class Language(ScoresTask):
     def decides(self) -> bool:
         return False
 
-    def usual_metric(self, labels: np.ndarray, predictions: np.ndarray, loss: CompiledLoss | None) -> str | None:
-        return PERPLEXITY if are_class_numbers(labels, predictions) else None
+    def counted(self, sample: Sample, positions: int) -> np.ndarray:
+        """Whether each position holds a token, as against padding."""
+        counted, inputs = np.ones(positions, bool), sample.inputs if self.paddings else []
+        for position, value, is_mask in self.paddings:
+            given = np.ravel(inputs[position])
+            if len(given) == positions and (not is_mask or are_flags(given)):
+                counted &= given != value
+        # A mask that hides every position means something else.
+        return counted if counted.any() else ~counted
+
+    def read_part(self, sample: Sample, values: np.ndarray) -> np.ndarray | None:
+        if not self.paddings or values.ndim < 2:
+            return None
+        counted = self.counted(sample, math.prod(values.shape[:-1]))
+        return None if counted.all() else counted.reshape(values.shape[:-1])
+
+    def cross_entropies(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Of each row of scores, for its token."""
+        logits = np.nan_to_num(self._logits(scores), posinf=1e15, neginf=-1e15)
+        return (logsumexp(logits, 1) - logits[np.arange(len(tokens)), tokens]).astype(np.float64)
+
+    def _logits(self, scores: np.ndarray) -> np.ndarray:
+        return scores if self.is_logits else np.log(np.maximum(scores, _LEAST_PROBABILITY))
 
     def judge_output(self, observed: Observed, plain: OutputScore) -> Judgement:
-        def logits(values: np.ndarray) -> np.ndarray:
-            return values if self.is_logits else np.log(self.for_loss(values))
+        return self.judgement([self._errors(want, got) for want, got in observed.typical])
 
-        return self.judgement([TokenErrors.of(logits(want), logits(got)) for want, got in observed.typical])
+    def _errors(self, want: np.ndarray, got: np.ndarray) -> TokenErrors:
+        """A few positions at a time, since each takes several copies in double precision."""
+        step = max(_VALUES_AT_ONCE // want.shape[1], 1)
+        parts = (np.s_[start : start + step] for start in range(0, len(want), step))
+        return TokenErrors.total([TokenErrors.of(self._logits(want[part]), self._logits(got[part])) for part in parts])
 
     @staticmethod
     def judgement(parts: Sequence[TokenErrors]) -> Judgement:
         """Its figure in dB is the mean KL divergence's: 10 dB for 0.1, and 30 dB for 0.001."""
         whole = TokenErrors.total(parts)
         view = of_energies(np.array([part.positions for part in parts]), np.array([part.kl for part in parts]))
-        kl = whole.kl / whole.positions
-        problem = f"has a mean KL of {kl:.2g} from the float model, and its top token for {whole.agreement:.0%}"
-        return Judgement([replace(view, name="in KL")], problem if kl > _MOST_KL else "", kl=kl)
+        kl, share = whole.kl / whole.positions, whole.agreement
+        at_best = share + _STANDARD_ERRORS * math.sqrt(share * (1 - share) / whole.positions)
+        is_poor = kl > _MOST_KL or at_best < _LEAST_AGREEMENT
+        problem = f"has a mean KL of {kl:.2g} from the float model, and its top token for {share:.0%}"
+        return Judgement([replace(view, name="in KL")], problem if is_poor else "", kl=kl)
 
     @staticmethod
     def perplexity(tokens: Sequence[TokenErrors]) -> MetricScore:
         """From each token's own figures."""
-        losses = np.array([(token.float_loss, token.quantized_loss) for token in tokens])
-        original, quantized = np.exp(np.minimum(losses.mean(0), 80)).tolist()
-        error = quantized * float(np.diff(losses).std()) / len(tokens) ** 0.5
-        drop, limit = quantized - original, tolerance(original, higher_is_better=False)
-        has_fallen = drop > max(limit, _STANDARD_ERRORS * error)
-        return MetricScore(
-            PERPLEXITY,
-            original,
-            quantized,
-            drop,
-            samples=len(tokens),
-            has_fallen=has_fallen,
-            tolerance=limit,
-            standard_error=error,
-        )
+        float_losses, quantized_losses = np.array([(token.float_loss, token.quantized_loss) for token in tokens]).T
+        return perplexity_of(float_losses, quantized_losses)
+
+
+def perplexity_of(float_losses: np.ndarray, quantized_losses: np.ndarray) -> MetricScore:
+    """From each token's cross-entropy."""
+    original, quantized = (math.exp(min(losses.mean(), _MOST_LOSS)) for losses in (float_losses, quantized_losses))
+    error = quantized * float((quantized_losses - float_losses).std()) / len(float_losses) ** 0.5
+    drop, limit = quantized - original, tolerance(original, higher_is_better=False)
+    return MetricScore(
+        PERPLEXITY,
+        original,
+        quantized,
+        drop,
+        samples=len(float_losses),
+        has_fallen=drop > max(limit, _STANDARD_ERRORS * error),
+        tolerance=limit,
+        standard_error=error,
+    )

@@ -26,7 +26,8 @@ from tfq_post.ops.table import spec_of
 
 # On the same evidence, an earlier one comes first.
 TASKS: tuple[type[Task], ...] = (Classification, Binary, Embedding, Regression, State, Unknown)
-TASK_BY_KIND = {kind: task for task in TASKS for kind in task.kinds} | {"detection": Detection, "language": Language}
+_BY_STRUCTURE: tuple[type[Task], ...] = (Detection, Language)  # which the graph shows before any loss is asked
+TASK_BY_KIND = {kind: task for task in (*TASKS, *_BY_STRUCTURE) for kind in task.kinds}
 _LOOKED_AT = 1 << 20  # values
 
 

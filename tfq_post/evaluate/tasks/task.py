@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tfq_post.affine import Range
+from tfq_post.data.samples import Sample
 from tfq_post.evaluate.decisions import Decisions
 from tfq_post.evaluate.observed import Observed, Pair
 from tfq_post.evaluate.runner import Outputs
@@ -107,6 +108,7 @@ class Task(ABC):
     is_thresholded: ClassVar[bool] = False  # whether each value is compared with a threshold
     reads_pieces: ClassVar[bool] = False  # whether it knows what each part of a joined output is for
     is_scored: ClassVar[bool] = True  # whether its outputs count in a comparison
+    ignores_offsets: ClassVar[bool] = False  # whether a shift of a whole row is harmless, though a plain SQNR counts it
 
     kind: str
     outputs: tuple[int, ...]  # positions
@@ -149,6 +151,10 @@ class Task(ABC):
     def read(self, outputs: Sequence[np.ndarray]) -> Any:
         """What a program takes from all the outputs of one sample."""
         return outputs
+
+    def read_part(self, sample: Sample, values: np.ndarray) -> np.ndarray | None:
+        """A mask of the rows of one sample's output that a program reads, or None if it reads them all."""
+        return None
 
     def for_loss(self, values: np.ndarray) -> np.ndarray:
         """The values on which to decide whether the loss has really risen."""

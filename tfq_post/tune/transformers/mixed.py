@@ -1,10 +1,12 @@
 """The "mixed" form of a model: 8-bit matrix products, with all that lies between them in 16 bits."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from tfq_post.affine import Range
 from tfq_post.calibrate.cache import ActivationCache
 from tfq_post.calibrate.calibration import Calibration, recalibrate
+from tfq_post.data.samples import have_stored_shapes
 from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Graph, Model, Op, Tensor
 from tfq_post.ops.layers import own_layers
@@ -15,6 +17,7 @@ from tfq_post.plan.ranges import Ranges, estimate_ranges
 from tfq_post.progress import stage
 from tfq_post.recipe.recipe import Recipe
 from tfq_post.recipe.steps import Step
+from tfq_post.runtime.probe import true_shapes
 from tfq_post.transform.canonicalize.bracket_products import bracket_output, split_off_channels
 from tfq_post.transform.canonicalize.prune import prune
 from tfq_post.transform.canonicalize.rescale_channels import rescale_channels
@@ -46,6 +49,7 @@ def mixed_form(
     earlier = set(source.tensors())
     for number, tensor in enumerate(tensor for tensor in model.tensors() if tensor not in earlier):
         tensor.key = f"mixed/{number}"
+    _settle_open_shapes(model, earlier, calibration)
     calibration = recalibrate(model, calibration, recipe.tuning)
     measured = estimate_ranges(model, calibration, recipe).measured
     settled = _with_headroom(model, dict(measured)) | {t: ranges.measured[t] for t in ranges.masked} | settled
@@ -72,6 +76,17 @@ def _rewrite(model: Model, graph: Graph, cache: ActivationCache, ranges: Ranges,
     if Step.TABLE_FACTORS in steps:
         factor_tables(model, graph)
     return {op.output: output_bounds(op).clamp(Range(-1.0, 1.0)) for op, _, _ in outputs}
+
+
+def _settle_open_shapes(model: Model, earlier: Collection[Tensor], calibration: Calibration) -> None:
+    """A rewrite knows which of its new tensors' axes are open, but not their sizes, on which calibration relies."""
+    for graph in (graph for graph in model.graphs if graph in calibration.samples):
+        unsettled = [tensor for tensor in graph.tensors() if tensor.is_dynamic and tensor not in earlier]
+        examples = (sample for sample in calibration.samples[graph] if have_stored_shapes([sample], graph.inputs))
+        if unsettled and (example := next(examples, None)):
+            shapes = true_shapes(graph, example.filled(graph.inputs))
+            for tensor in unsettled:
+                tensor.shape = shapes[tensor]
 
 
 def _with_headroom(model: Model, measured: dict[Tensor, Range]) -> dict[Tensor, Range]:
