@@ -67,12 +67,12 @@ def test_the_report_has_kl_top_tokens_and_perplexity():
 def test_a_high_kl_is_repaired_and_a_budget_on_perplexity_is_met():
     ids, tokens, _ = text(content := tied_model(outlier=200))
     data = {"data": ids, "validation_data": (ids, tokens)}
-    poor = quantize(content, repair=False, tune=False, **data).report
+    poor = quantize(content, repair=False, **data).report
     assert "mean KL" in poor.outputs[0].problem
     assert poor.metric.has_fallen
-    repaired = quantize(content, tune=False, repair=True, **data).report
+    repaired = quantize(content, **data).report
     assert repaired.repair and repaired.outputs[0].kl < 0.02
-    budgeted = quantize(content, tune=False, max_drop={"perplexity": 0.5}, **data).report
+    budgeted = quantize(content, max_drop={"perplexity": 0.5}, **data).report
     assert budgeted.budget.met and budgeted.metric.drop < 0.5 < poor.metric.drop
 
 
