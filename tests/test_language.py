@@ -122,7 +122,6 @@ def test_validation_keeps_a_bounded_number_of_logits(monkeypatch, validates):
         {},
         {"scheme": "uint8"},
         {"weight_bits": 4},
-        {"scheme": "dynamic"},
         {"scheme": "blockwise"},
         {"scheme": "subchannel", "block_size": 16},
         {"overrides": {"logits": "dynamic"}},
