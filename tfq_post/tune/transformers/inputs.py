@@ -8,6 +8,7 @@ import numpy as np
 
 from tfq_post.calibrate.cache import CachedActivation
 from tfq_post.graph.model import Graph, Model, Op, Tensor
+from tfq_post.ops.compression import has_settled_weights, is_pruned
 from tfq_post.ops.patterns import Patterns, hands_on
 from tfq_post.ops.table import is_grouped, is_padded, layout_of, spec_of
 from tfq_post.transform.canonicalize.bracket_products import bracket_input, rotate_input
@@ -27,7 +28,7 @@ class Balanced(NamedTuple):
 
 def can_rescale(op: Op) -> bool:
     fits = layout_of(op) != "dense" or op.input(0).shape[-1:] == op.input(1).shape[-1:]
-    return fits and not is_grouped(op) and layout_of(op) != "transposed" and op.input(1).learned_step is None
+    return fits and not is_grouped(op) and layout_of(op) != "transposed" and not has_settled_weights(op)
 
 
 def not_too_narrow(widths: np.ndarray) -> np.ndarray:
@@ -56,7 +57,8 @@ def apply_inputs(graph: Graph, inputs: Iterable[Balanced]) -> None:
 
 
 def _block_for(tensor: Tensor, readers: list[Op]) -> int:
-    if any(layout_of(op) != "dense" for op in readers):
+    # A rotation would fill in a pruned layer's zeros.
+    if any(layout_of(op) != "dense" or is_pruned(op.input(1)) for op in readers):
         return 0
     return rotation_block(tensor.shape[-1], sum(op.input(1).shape[0] for op in readers) // _OUTPUTS_PER_BLOCK)
 
