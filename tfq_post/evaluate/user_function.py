@@ -9,7 +9,6 @@ import numpy as np
 
 from tfq_post.errors import QuantizationError, brief
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.evaluate.predictor import Predictor
 from tfq_post.evaluate.scores import MetricScore, tolerance
 
 _NAME = "evaluate"  # of a single number

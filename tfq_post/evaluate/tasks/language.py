@@ -11,7 +11,6 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from tfq_post.affine import energy, sqnr
-from tfq_post.data.labels import are_class_numbers
 from tfq_post.data.labels import are_flags
 from tfq_post.data.samples import Sample
 from tfq_post.evaluate.observed import Observed
