@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 TORCH := .venv-torch
 OTHER_RUNTIMES := .runtimes/vulkan/installed .runtimes/tflite-2.14/installed examples/web/node_modules
 
-.PHONY: example test runtimes test-runtimes test-torch test-oldest lint examples packaging
+.PHONY: example test runtimes test-runtimes test-torch test-oldest lint docs examples packaging
 
 example: .venv/installed
 	$(BIN)/python examples/keras/digits.py
@@ -32,6 +32,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a searchable site, in site/. A broken link or anchor fails it.
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 examples: example
 	$(BIN)/python examples/keras/fake_quant.py
