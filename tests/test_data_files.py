@@ -258,3 +258,8 @@ def test_another_encoding_is_named_and_then_reads_as_utf_8_does(save):
             read(windows, spec(2), label_column="kind", encoding=encoding)
     x, y = read(windows, spec(2), label_column="kind", encoding="cp1252").data
     assert (x[0, 0], y.tolist()) == (1234.5, read(save("d.csv", text), spec(2), label_column="kind").data[1].tolist())
+
+
+def test_an_accent_stored_apart_from_its_letter_numbers_the_labels_alike(save):
+    text = "a,b,kind\n1,1,arbre\n2,3,e\u0301rable\n4,5,pin\n6,7,\u00e9rable\n"
+    assert read(save("d.csv", text), spec(2), label_column="kind").data[1].tolist() == [0, 2, 1, 2]

@@ -18,6 +18,7 @@ from tfq_post.storage import PathLike, write_atomically
 
 FORMAT, VERSION = "tfq_post.sweep", 1
 SUFFIXES = (".html", ".htm", ".json", ".csv", ".txt")
+_NO_WARNING = "no warning"  # the report's own sentence would only repeat the row's figures
 
 
 @dataclass
@@ -41,7 +42,7 @@ class SweepRow:
         worst, metric, latency = report.worst_output, report.metric, report.latency()
         return SweepRow(
             options=dict(options),
-            verdict=report.verdict,
+            verdict=report.verdict if report.warnings else _NO_WARNING,
             size=report.quantized_bytes,
             score=worst.task_sqnr if worst else report.sqnr,
             metric=metric.name if metric else None,
@@ -88,7 +89,8 @@ class Sweep:
 
     def to_text(self) -> str:
         headings, cells = self.table()
-        return f"{render_table(cells, headings)}\n\n* No other row is at least as good in every figure."
+        cost = "arena" if "arena" in headings else "latency"
+        return f"{render_table(cells, headings)}\n\n* No other row is as good in all of size, score and {cost}."
 
     def to_dict(self) -> dict[str, Any]:
         names = [each.name for each in fields(SweepRow) if each.name not in ("options", "result")]

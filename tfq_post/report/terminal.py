@@ -91,7 +91,7 @@ def _runtime_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
             pieces = plural(taken.pieces, "piece")
             yield taken.delegate, f"{pieces}; {left_out}" if left_out else f"{pieces}, with every op"
         elif taken.pieces is None and left_out and verbose:
-            yield taken.delegate, f"by a table of what it takes, {left_out}"
+            yield taken.delegate, f"by a table, it cannot be given {', '.join(taken.ops)}"
 
 
 def _compression_rows(layers: list[Layer]) -> Iterator[tuple[str, str]]:

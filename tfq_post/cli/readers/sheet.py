@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,12 +65,14 @@ class Sheet:
 def _lines(path: Path, encoding: str | None) -> list[str]:
     raw = path.read_bytes()
     try:
-        return io.StringIO(raw.decode(encoding or json.detect_encoding(raw)).removeprefix("\ufeff"), None).readlines()
+        text = raw.decode(encoding or json.detect_encoding(raw)).removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise QuantizationError(
             f"{path} cannot be read as text ({error}). Name its encoding with --encoding, such as --encoding cp1252 "
             "for Excel's CSV on a Western Windows."
         ) from error
+    # An accent may be stored apart from its letter, which would sort the labels in another order.
+    return io.StringIO(unicodedata.normalize("NFC", text), None).readlines()
 
 
 def read_sheet(path: Path, decimal: str | None, encoding: str | None, notes: list[str]) -> Sheet:
