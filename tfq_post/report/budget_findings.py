@@ -10,8 +10,8 @@ from tfq_post.report.records import ENOUGH_TO_CLAIM, Finding, Record
 from tfq_post.report.request import Request
 
 _CHANCE_CAUSES = (
-    "Check that the labels number the classes in the order, and by the spelling, that training used; that there are "
-    "no more classes than outputs; and that the data is preprocessed as in training."
+    "Check that the labels belong to these samples, and that both are preprocessed as in training. Classes must be "
+    "numbered in the order, and by the spelling, that training used, with no more classes than outputs."
 )
 
 

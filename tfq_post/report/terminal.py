@@ -87,7 +87,8 @@ def _runtime_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
         yield check.runtime, "; ".join(filter(None, [outcome, check.detail]))
     for taken in report.delegates:
         left_out = f"it leaves out {', '.join(taken.ops)}" if taken.ops else ""
-        if taken.pieces is not None and (verbose or (left_out and report.target != "gpu")):
+        # An op that is left out at either end cuts nothing, and costs little.
+        if taken.pieces is not None and (verbose or (left_out and taken.pieces != 1 and report.target != "gpu")):
             pieces = plural(taken.pieces, "piece")
             yield taken.delegate, f"{pieces}; {left_out}" if left_out else f"{pieces}, with every op"
         elif taken.pieces is None and left_out and verbose:
