@@ -32,7 +32,7 @@ class DecoderBuilder:
         self._rounded: dict[tuple[Matrix, WeightFormat], Rounded] = {}
 
     def build(self, recipe: Recipe) -> Candidate:
-        model, planner = self.model.clone(), Planner(recipe)
+        model, planner = self.model.clone(), Planner(recipe, ties_tables=False)
         plan = planner.plan(model, Ranges(), self._alike_in_all_uses(planner.choose(model, Ranges())))
         # An old runtime may lack the op that reads rows as they are stored.
         plan.looks_up_stored_tables = recipe.max_op_version is None

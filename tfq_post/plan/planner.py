@@ -30,14 +30,19 @@ LARGEST_RESCALE = 128.0
 
 
 class Planner:
-    """Turns a recipe into a plan: the types, scales and stored constants of every op."""
+    """Turns a recipe into a plan: the types, scales and stored constants of every op.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.target = recipe, target_for(recipe)
+    A caller that gives an embedding table and its head the same codes by itself passes `ties_tables=False`.
+    """
+
+    def __init__(self, recipe: Recipe, ties_tables: bool = True) -> None:
+        self.recipe, self.target, self.ties_tables = recipe, target_for(recipe), ties_tables
 
     def choose(self, model: Model, ranges: Ranges) -> dict[Op, Choice]:
         """The first part of a plan, which is quick: the types that each op runs in."""
-        choices = with_tied_bits(model, choose_precision(model, ranges, self.recipe, self.target), self.recipe)
+        choices = choose_precision(model, ranges, self.recipe, self.target)
+        if self.ties_tables:
+            choices = with_tied_bits(model, choices, self.recipe)
         check_integer_only(choices, self.target)
         return choices
 
@@ -53,7 +58,8 @@ class Planner:
             plan.choices[op] = (
                 choice._replace(reason=remark, origin="planner") if remark and stored is choice else choice
             )
-        share_float_heads(model, plan)
+        if self.ties_tables:
+            share_float_heads(model, plan)
         if self.recipe.is_integer:
             self._plan_integer_ops(model, ranges, plan)
         plan.port_types = port_types(model, plan, self.recipe)
