@@ -30,6 +30,7 @@ _WORST_DROP = 64.0  # times the tolerance; beyond this, one fall is like another
 # Unless the file is still poor, only layers that add less than one of these rise, and it stays well below its input.
 _SMALL_BYTES, _SMALL_SHARE, _WELL_BELOW = 1 << 17, 0.005, 0.75
 _FEW_BYTES = 2048  # which a file that is already near its input's size may still grow by
+_RECORD_BYTES = 256  # for the ops that convert types, which in a tiny model outweigh all that 8 bits save
 _LEAST_MISS = 2.0  # of a file that is poor or unrepaired, so that other forms are tried
 _MOST_SLOWDOWN = 2  # over the unrepaired file, where no op may be float
 
@@ -89,7 +90,7 @@ class Repair(AccuracyGoal):
         return max(trial.shortfall, _LEAST_MISS) if self.is_missed_by(trial) else 0.0
 
     def admits(self, outcome: Outcome) -> bool:
-        return outcome.size <= self.input_bytes
+        return outcome.size <= self.input_bytes + _RECORD_BYTES
 
     def most_measured(self, recipe: Recipe) -> int:
         # The mixed form's only step is int16 products, which are too slow to give to every layer.
@@ -111,7 +112,7 @@ class Repair(AccuracyGoal):
         )
 
     def limits(self, space: SearchSpace) -> SizeLimits:
-        return SizeLimits(file_bytes=max(self.input_bytes, space.start.size))
+        return SizeLimits(file_bytes=max(self.input_bytes + _RECORD_BYTES, space.start.size))
 
     def is_quick_enough(self, raised: Precisions, space: SearchSpace) -> bool:
         """No slower than float by the cost table, or than the unrepaired file if that already is."""

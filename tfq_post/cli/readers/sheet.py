@@ -5,8 +5,8 @@ import io
 import json
 import math
 import re
-import unicodedata
 import sys
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
