@@ -1,5 +1,6 @@
 # Each target sets up .venv first, so a machine needs only Python and make.
 PYTHON ?= python3
+PIP_FLAGS ?=
 BIN := .venv/bin
 OLDEST := .venv-oldest
 TORCH := .venv-torch
@@ -37,18 +38,17 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build
 
-examples: example
-	$(BIN)/python examples/keras/fake_quant.py
-	$(BIN)/python examples/keras/text_classifier.py
-	$(BIN)/python examples/keras/gestures.py
-	$(BIN)/python examples/keras/detector.py
+examples: example example-fake_quant example-text_classifier example-gestures example-detector
+
+example-%: .venv/installed
+	$(BIN)/python examples/keras/$*.py
 
 packaging: .venv/installed
 	bash .ci/check-packaging $(abspath $(BIN)/python)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	@# Its own requirements would hold NumPy back, and it runs well without that.
 	$(BIN)/pip install --quiet --no-deps tensorflow-model-optimization dm-tree attrs
 	$(BIN)/pip install --quiet --editable ".[tflm,ethos-u]" || echo "No tflite-micro or Vela here: their tests will be skipped."
