@@ -17,6 +17,7 @@ from tfq_post.evaluate.vectors import kept_for_vectors
 from tfq_post.folds import compare_by_folds
 from tfq_post.forms import FloatModel
 from tfq_post.graph.write import write_model
+from tfq_post.ops.targets import target_for
 from tfq_post.options import Options, parse_options
 from tfq_post.output_tasks import recorded_tasks, with_tasks
 from tfq_post.overrides import reproducing_overrides
@@ -31,6 +32,7 @@ from tfq_post.report.records import ENOUGH_TO_CLAIM
 from tfq_post.report.report import warn_or_raise
 from tfq_post.report.request import Request
 from tfq_post.result import Result
+from tfq_post.runtime.compiled_model import start_child
 from tfq_post.search.guard import Guard
 from tfq_post.search.outcome import Outcome, Selection
 from tfq_post.search.select import Selector
@@ -45,6 +47,7 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     needs calibrating. The options are listed in docs/reference.md.
     """
     settings = parse_options(options)
+    _start_runtime(settings)
     with showing(settings.verbose):
         source, data = open_model(model, data, settings)
         if takes_decoder_flow(source, data, settings):
@@ -70,6 +73,7 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
 def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any) -> None:
     """Raise now whatever `quantize` would raise for these data and options, whatever the weights become."""
     settings = parse_options(options)
+    _start_runtime(settings)
     prepared = prepare(model, data, settings)
     check_options(prepared, settings)
     if not has_data_later:
@@ -77,6 +81,12 @@ def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any)
     uncalibrated = Calibration(pinned=settings.ranges, defaults=settings.default_range or {})
     form = FloatModel(prepared.model).in_form(uncalibrated, prepared.recipe)
     Planner(prepared.recipe).choose(form.model, form.ranges)
+
+
+def _start_runtime(options: Options) -> None:
+    """The process that checks the file takes over a second to load LiteRT, which the other work can hide."""
+    if target_for(options.starting_recipe).runs_on_litert:
+        start_child()
 
 
 def quantize_prepared(
