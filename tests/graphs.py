@@ -202,5 +202,5 @@ def calibrated(content, data, **options):
     """The float model, its ranges and its calibration, as the pipeline makes them."""
     prepared = prepare(content, data, parse_options(options))
     samples = [split.calibration for split in prepared.splits]
-    calibration = calibrate(prepared.model, prepared.source.model, None, samples, prepared.recipe)
+    calibration = calibrate(prepared.model, prepared.source.model, samples, prepared.recipe.tuning)
     return FloatModel(prepared.model).in_form(calibration, prepared.recipe)

@@ -38,7 +38,7 @@ def test_a_name_cannot_break_a_line_of_the_log(caplog):
 def test_a_quick_trial_keeps_the_tuned_weights_of_the_layers_that_it_leaves():
     prepared = prepare(*small_cnn(), Options())
     model, recipe = prepared.model, Recipe(weight_bits=4)
-    calibration = calibrate(model, prepared.source.model, None, [prepared.splits[0].calibration], recipe)
+    calibration = calibrate(model, prepared.source.model, [prepared.splits[0].calibration], recipe.tuning)
     tuned = build(FloatModel(model), calibration, recipe)
     trial = approximate(tuned, with_overrides(recipe, model, {"scores": "float"}))
     before, after = (ops_of(each.content, "FULLY_CONNECTED") for each in (tuned, trial))

@@ -2,7 +2,9 @@
 
 import csv
 import json
+from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from graphs import mlp, quantize, small_cnn
@@ -10,6 +12,7 @@ from graphs import mlp, quantize, small_cnn
 import tfq_post
 from tfq_post import pipeline, prepare
 from tfq_post.cli import main
+from tfq_post.frontend.keras.activations import EagerWatcher
 from tfq_post.sweep_table import Sweep, SweepRow
 
 OPTIONS = [{}, {"io": "float"}, {"weight_bits": 4}, {"scheme": "dynamic"}, {"tune": False}, {"scheme": "int16"}]
@@ -27,7 +30,7 @@ def test_each_result_is_what_quantize_gives_from_one_export(monkeypatch):
     exports, calibrations = counted(monkeypatch, prepare, "open_source"), counted(monkeypatch, pipeline, "calibrate")
     found = tfq_post.sweep(content, iter(x), OPTIONS)
     assert [result.content for result in found.results] == expected
-    assert len(exports) == 1 and len(calibrations) <= len(OPTIONS) - 2
+    assert len(exports) == 1 and len(calibrations) == 3  # tuned in 8 bits, tuned in 4, and not tuned
     assert all(row.latency > 0 for row in found.rows)
 
 
@@ -47,13 +50,13 @@ def test_options_that_fail_are_a_row_and_the_table_saves(tmp_path):
 
 def test_the_pareto_front():
     figures = [(100, 20, 1.0), (200, 30, 1.0), (200, 25, 1.0), (300, 10, 0.5)]
-    rows = [SweepRow({}, "", size, score, latency=latency, result=object()) for size, score, latency in figures]
+    rows = [SweepRow("", "", size, score, latency=latency) for size, score, latency in figures]
     assert [row.is_pareto for row in Sweep(rows).rows] == [True, True, False, True]
 
 
 def test_the_default_options_suit_the_target():
     found = tfq_post.sweep(*mlp(), target="cortex-m4")
-    assert [row.name for row in found.rows] == ["default", "weight_bits=4", "scheme='int16'"]
+    assert [row.options for row in found.rows] == ["default", "weight_bits=4", "scheme='int16'"]
     assert all(row.arena for row in found.rows)
 
 
@@ -71,3 +74,24 @@ def test_the_command(tmp_path, capsys, monkeypatch):
 def test_a_result_shows_its_report_in_a_notebook():
     result = quantize(*mlp())
     assert result._repr_html_() == result.report._repr_html_()
+
+
+def test_keras_is_asked_each_thing_once(monkeypatch):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(32, activation="relu"), keras.layers.Dense(4)])
+    x = np.random.default_rng(0).normal(size=(80, 6)).astype(np.float32)
+    options = [{}, {"weight_bits": 4}, {"scheme": "dynamic"}]
+    runs = counted(monkeypatch, EagerWatcher, "_run")
+    expected = [quantize(model, x, **options[0]).content]
+    for_one = len(runs)
+    expected += [quantize(model, x, **each).content for each in options[1:]]
+    runs.clear()
+    assert [result.content for result in tfq_post.sweep(model, x, options).results] == expected
+    assert len(runs) == for_one
+
+
+def test_a_stored_sweep_opens_whole():
+    stored = Path(__file__).parent / "fixtures" / "sweep_v1.json"
+    found = Sweep.load(stored)
+    assert found.to_dict() == json.loads(stored.read_text())
+    assert found.results == [None] * 3 and "<svg" in found.to_html()

@@ -27,7 +27,7 @@ def compare_by_folds(
     samples, outputs = [], []
     with stage("Validating by folds", len(folds)) as advance:
         for calibrating, unseen in folds:
-            measured = calibrate(model, model, None, [evaluator.with_state(0, calibrating)], recipe)
+            measured = calibrate(model, model, [evaluator.with_state(0, calibrating)], recipe.tuning)
             calibration = replace(measured, pinned=given.pinned, defaults=given.defaults)
             samples += unseen
             outputs += evaluator.run(build(FloatModel(model), calibration, recipe).testable, 0, unseen)

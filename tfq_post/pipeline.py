@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfq_post.build import build
-from tfq_post.calibrate.calibration import Calibration, calibrate, from_statistics
+from tfq_post.calibrate.calibration import Calibration, calibrate, from_statistics, with_keras_ranges
 from tfq_post.calibrate.statistics import Statistics
 from tfq_post.data.splits import HELD_OUT, Split
 from tfq_post.decoder.pipeline import quantize_decoder, takes_decoder_flow
@@ -24,7 +24,7 @@ from tfq_post.overrides import reproducing_overrides
 from tfq_post.plan.planner import Planner
 from tfq_post.prepare import Prepared, check_data, check_options, open_model, prepare, prepare_opened
 from tfq_post.progress import showing
-from tfq_post.recipe.recipe import Recipe
+from tfq_post.recipe.recipe import Recipe, Tuning
 from tfq_post.recipe.steps import STEPS_ON_SAMPLES, Step
 from tfq_post.replay import recorded
 from tfq_post.report.build import Run, build_report
@@ -38,6 +38,8 @@ from tfq_post.search.outcome import Outcome, Selection
 from tfq_post.search.select import Selector
 from tfq_post.search.small_layers import with_small_layers
 
+Measuring = Callable[[Prepared, Tuning], Calibration]  # `measured`, or a sweep's memory of it
+
 
 def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     """Quantize a float model, and validate the file on the interpreter.
@@ -47,13 +49,13 @@ def quantize(model: Any, data: Any = None, **options: Any) -> Result:
     needs calibrating. The options are listed in docs/reference.md.
     """
     settings = parse_options(options)
-    _start_runtime(settings)
+    start_runtime(settings)
     with showing(settings.verbose):
         source, data = open_model(model, data, settings)
         if takes_decoder_flow(source, data, settings):
             result = quantize_decoder(source, data, settings)
         else:
-            result = quantize_prepared(prepare_opened(source, data, settings), settings, calibrated)
+            result = quantize_prepared(prepare_opened(source, data, settings), settings, measured)
     result.report = result.report.replaced(_is_verbose=settings.verbose)
     warn_or_raise(result.report, result, settings.strict)
     return result
@@ -64,7 +66,7 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
     settings = parse_options(options)
     with showing(settings.verbose):
         prepared = prepare(model, data, settings, validates=False)
-        statistics = calibrated(prepared, prepared.recipe.without_steps(list(Step)), settings).statistics
+        statistics = _calibrated(prepared, prepared.recipe.without_steps(list(Step)), settings, measured).statistics
     if statistics is None or not any(split.calibration for split in prepared.splits):
         raise QuantizationError("collect_statistics needs calibration data, and none was given.")
     return statistics
@@ -73,7 +75,7 @@ def collect_statistics(model: Any, data: Any, **options: Any) -> Statistics:
 def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any) -> None:
     """Raise now whatever `quantize` would raise for these data and options, whatever the weights become."""
     settings = parse_options(options)
-    _start_runtime(settings)
+    start_runtime(settings)
     prepared = prepare(model, data, settings)
     check_options(prepared, settings)
     if not has_data_later:
@@ -83,22 +85,22 @@ def dry_run(model: Any, data: Any, has_data_later: bool = False, **options: Any)
     Planner(prepared.recipe).choose(form.model, form.ranges)
 
 
-def _start_runtime(options: Options) -> None:
+def start_runtime(options: Options) -> None:
     """The process that checks the file takes over a second to load LiteRT, which the other work can hide."""
     if target_for(options.starting_recipe).runs_on_litert:
         start_child()
 
 
-def quantize_prepared(
-    prepared: Prepared, options: Options, calibrating: Callable[[Prepared, Recipe, Options], Calibration]
-) -> Result:
+def quantize_prepared(prepared: Prepared, options: Options, measuring: Measuring) -> Result:
     """Calibrate, choose or replay a recipe, and validate the file that it builds."""
     check_options(prepared, options)
     check_data(prepared, options)
     source, recipe, model = prepared.source, prepared.recipe, FloatModel(prepared.model)
     # With no samples held out, nothing could show that tuning helps.
     can_tune = options.recipe is not None or any(split.held_out for split in prepared.splits)
-    calibration = calibrating(prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options)
+    calibration = _calibrated(
+        prepared, recipe if can_tune else recipe.without_steps(STEPS_ON_SAMPLES), options, measuring
+    )
     stated = stated_tasks(model.graph.last_part, options.task)
     evaluator = prepared.evaluator.with_tasks(prepared.splits, stated, options.decode)
     if options.recipe is None:
@@ -142,15 +144,21 @@ def _calls_for_folds(comparison: Comparison, splits: Sequence[Split], options: O
     return has_few and bool(splits[0].calibration) and not options.evaluate and bool(options.budget.doubt(comparison))
 
 
-def calibrated(prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:
-    model, original = prepared.model, prepared.source.model
+def _calibrated(prepared: Prepared, recipe: Recipe, options: Options, measuring: Measuring) -> Calibration:
     if options.statistics is not None:
-        calibration = from_statistics(model, original, Statistics.given(options.statistics))
+        calibration = from_statistics(prepared.model, prepared.source.model, Statistics.given(options.statistics))
     else:
-        drawn = (split.calibration if recipe.tuning.effort == "none" else split.ordinary for split in prepared.splits)
-        by_entry = [prepared.evaluator.with_state(entry, samples) for entry, samples in enumerate(drawn)]
-        calibration = calibrate(model, original, prepared.binding, by_entry, recipe)
+        calibration = measuring(prepared, recipe.tuning)
+        if recipe.is_integer:
+            calibration = with_keras_ranges(calibration, prepared.binding, prepared.model.graphs[0])
     return replace(calibration, pinned=options.ranges, defaults=options.default_range or {})
+
+
+def measured(prepared: Prepared, tuning: Tuning) -> Calibration:
+    """One pass of the calibration samples through the float model."""
+    drawn = (split.calibration if tuning.effort == "none" else split.ordinary for split in prepared.splits)
+    by_entry = [prepared.evaluator.with_state(entry, samples) for entry, samples in enumerate(drawn)]
+    return calibrate(prepared.model, prepared.source.model, by_entry, tuning)
 
 
 def _searched(guard: Guard, recipe: Recipe, input_bytes: int, options: Options) -> Selection:

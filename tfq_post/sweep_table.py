@@ -7,14 +7,15 @@ import io
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tfq_post.errors import QuantizationError, for_stdout
+from tfq_post.report.report import Report
 from tfq_post.report.terminal import render_table
 from tfq_post.result import Result
-from tfq_post.storage import PathLike, write_atomically
+from tfq_post.storage import PathLike, parse_document, read_document, write_atomically
 
 FORMAT, VERSION = "tfq_post.sweep", 1
 SUFFIXES = (".html", ".htm", ".json", ".csv", ".txt")
@@ -23,9 +24,9 @@ _NO_WARNING = "no warning"  # the report's own sentence would only repeat the ro
 
 @dataclass
 class SweepRow:
-    """The figures are None where the options failed, or the target has no such figure."""
+    """The field names are the JSON format. A figure is None where the options failed, or the target has none."""
 
-    options: dict[str, Any]
+    options: str  # as a call would have them, or "default"
     verdict: str
     size: int | None = None  # in bytes
     score: float | None = None  # dB on the worst output, in its task's terms
@@ -34,14 +35,12 @@ class SweepRow:
     latency: float | None = None  # milliseconds on this host
     arena: int | None = None
     is_pareto: bool = False  # no other row is as good in size, score and cost of running, and better in one
-    result: Result | None = field(default=None, repr=False)
 
     @staticmethod
-    def of(options: Mapping[str, Any], result: Result) -> SweepRow:
-        report = result.report
+    def of(options: Mapping[str, Any], report: Report) -> SweepRow:
         worst, metric, latency = report.worst_output, report.metric, report.latency()
         return SweepRow(
-            options=dict(options),
+            options=_spelled(options),
             verdict=report.verdict if report.warnings else _NO_WARNING,
             size=report.quantized_bytes,
             score=worst.task_sqnr if worst else report.sqnr,
@@ -49,12 +48,11 @@ class SweepRow:
             metric_value=metric.quantized if metric else None,
             latency=latency.quantized if latency else None,
             arena=report.memory.firmware_arena_bytes if report.memory else None,
-            result=result,
         )
 
-    @property
-    def name(self) -> str:
-        return ", ".join(f"{name}={_shown(value)}" for name, value in self.options.items()) or "default"
+    @staticmethod
+    def failed(options: Mapping[str, Any], error: QuantizationError) -> SweepRow:
+        return SweepRow(_spelled(options), f"Failed: {error}")
 
     @property
     def costs(self) -> tuple[float, ...]:
@@ -62,12 +60,17 @@ class SweepRow:
         return self.size or math.inf, -(self.score or 0), self.arena or self.latency or 0
 
 
-class Sweep:
-    """`rows` and `results` are in the order of the options. A result is None where they failed."""
+@dataclass
+class _Stored:
+    rows: list[SweepRow]
 
-    def __init__(self, rows: Sequence[SweepRow]) -> None:
-        self.rows, self.results = list(rows), [row.result for row in rows]
-        made = [row for row in rows if row.result]
+
+class Sweep:
+    """`rows` and `results` are in the order of the options. A result is None where they failed, or once loaded."""
+
+    def __init__(self, rows: Sequence[SweepRow], results: Sequence[Result | None] = ()) -> None:
+        self.rows, self.results = list(rows), list(results or [None] * len(rows))
+        made = [row for row in rows if row.size]
         for row in made:
             row.is_pareto = not any(_beats(other.costs, row.costs) for other in made)
 
@@ -76,7 +79,7 @@ class Sweep:
         metric = next((row.metric for row in self.rows if row.metric), "")
         columns = {
             "#": [f"{number}{' *' if row.is_pareto else ''}" for number, row in enumerate(self.rows)],
-            "options": [row.name for row in self.rows],
+            "options": [row.options for row in self.rows],
             "bytes": [_figure(row.size, ",") for row in self.rows],
             "score, dB": [_figure(row.score, ".1f") for row in self.rows],
             metric: [_figure(row.metric_value if row.metric == metric else None, ".4g") for row in self.rows],
@@ -93,9 +96,7 @@ class Sweep:
         return f"{render_table(cells, headings)}\n\n* No other row is as good in all of size, score and {cost}."
 
     def to_dict(self) -> dict[str, Any]:
-        names = [each.name for each in fields(SweepRow) if each.name not in ("options", "result")]
-        rows = [{"options": row.name, **{name: getattr(row, name) for name in names}} for row in self.rows]
-        return {"format": FORMAT, "version": VERSION, "rows": rows}
+        return {"format": FORMAT, "version": VERSION, "rows": list(map(asdict, self.rows))}
 
     def to_csv(self) -> str:
         rows, text = self.to_dict()["rows"], io.StringIO()
@@ -114,6 +115,12 @@ class Sweep:
         """Write the table in the format that the suffix names: .html with a plot, .json, .csv or .txt."""
         forms = {".json": lambda: json.dumps(self.to_dict(), indent=1), ".csv": self.to_csv, ".txt": self.to_text}
         return write_atomically(path, f"{forms.get(check_suffix(path), self.to_html)()}\n".encode(errors="replace"))
+
+    @staticmethod
+    def load(path: PathLike) -> Sweep:
+        """Read the table of a sweep that this or any earlier release saved as JSON."""
+        document = read_document(path, FORMAT, VERSION)
+        return Sweep(parse_document(_Stored, document, f"The sweep in {str(path)!r} is damaged").rows)
 
     def __str__(self) -> str:
         return for_stdout(self.to_text())
@@ -138,6 +145,10 @@ def _beats(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
 
 def _figure(value: float | None, spec: str) -> str:
     return "" if value is None else f"{value:{spec}}"
+
+
+def _spelled(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={_shown(value)}" for name, value in options.items()) or "default"
 
 
 def _shown(value: Any) -> str:

@@ -9,15 +9,16 @@ from tfq_post.calibrate.calibration import Calibration
 from tfq_post.data.batches import Deferred, replayable
 from tfq_post.decoder.pipeline import quantize_decoder, takes_decoder_flow
 from tfq_post.errors import QuantizationError
+from tfq_post.frontend.remembering import RememberingWatcher
 from tfq_post.frontend.settings import ExportSettings
 from tfq_post.frontend.source import Source
 from tfq_post.graph.write import write_model
 from tfq_post.ops.targets import target_for
 from tfq_post.options import Options, parse_options
-from tfq_post.pipeline import calibrated, quantize_prepared
+from tfq_post.pipeline import measured, quantize_prepared, start_runtime
 from tfq_post.prepare import Prepared, open_model, prepare_opened
 from tfq_post.progress import log_decision, showing
-from tfq_post.recipe.recipe import Recipe
+from tfq_post.recipe.recipe import Tuning
 from tfq_post.result import Result
 from tfq_post.sweep_table import Sweep, SweepRow
 
@@ -33,7 +34,7 @@ def sweep(model: Any, data: Any = None, options: Sequence[Mapping[str, Any]] | N
     shared = parse_options(common)
     if options is not None and (isinstance(options, Mapping | str) or not all(isinstance(o, Mapping) for o in options)):
         raise QuantizationError("options must be a list of dicts, such as [{}, {'scheme': 'dynamic'}].")
-    work, rows = _SharedWork(model, _read_once(data)), []
+    work, rows, results = _SharedWork(model, _read_once(data)), [], []
     common = {**common, "validation_data": _read_once(common.get("validation_data"))}
     with showing(shared.verbose):
         # A model that cannot be opened is the whole call's fault, and no option's.
@@ -41,10 +42,13 @@ def sweep(model: Any, data: Any = None, options: Sequence[Mapping[str, Any]] | N
         for own in _usual_choices(shared) if options is None else options:
             log_decision(f"Trying {dict(own)}")
             try:
-                rows.append(SweepRow.of(own, work.quantize(parse_options({**common, **own}))))
+                result = work.quantize(parse_options({**common, **own}))
+                row = SweepRow.of(own, result.report)
             except QuantizationError as error:
-                rows.append(SweepRow(dict(own), verdict=f"Failed: {error}"))
-    return Sweep(rows)
+                result, row = None, SweepRow.failed(own, error)
+            rows.append(row)
+            results.append(result)
+    return Sweep(rows, results)
 
 
 def _usual_choices(options: Options) -> list[dict[str, Any]]:
@@ -75,14 +79,17 @@ class _SharedWork:
         settings = ExportSettings.of(options.starting_recipe, options.custom_objects, options.safe_mode)
         known = (source for earlier, source in self._sources if earlier == settings and options.statistics is None)
         if (source := next(known, None)) is None:
-            self._sources.append((settings, source := open_model(self.model, self.data, options).source))
+            source = open_model(self.model, self.data, options).source
+            source.keras = source.keras and RememberingWatcher(source.keras)
+            self._sources.append((settings, source))
         return source
 
     def quantize(self, options: Options) -> Result:
+        start_runtime(options)
         source = self.source(options)
         if takes_decoder_flow(source, self.data, options):
             return quantize_decoder(source, self.data, options)
-        return quantize_prepared(self._as_before(prepare_opened(source, self.data, options)), options, self._calibrated)
+        return quantize_prepared(self._as_before(prepare_opened(source, self.data, options)), options, self._measured)
 
     def _as_before(self, prepared: Prepared) -> Prepared:
         """With the graph and the samples of an earlier run, if they are the same, so that its calibration fits."""
@@ -95,10 +102,11 @@ class _SharedWork:
         evaluator = replace(prepared.evaluator, reference=earlier.evaluator.reference)
         return replace(earlier, recipe=prepared.recipe, evaluator=evaluator)
 
-    def _calibrated(self, prepared: Prepared, recipe: Recipe, options: Options) -> Calibration:
-        if options.statistics is not None or not any(prepared.model is each.model for each in self._prepared.values()):
-            return calibrated(prepared, recipe, options)
-        key = id(prepared.model), recipe.is_integer, recipe.tuning.effort, recipe.tuning.needs_samples
+    def _measured(self, prepared: Prepared, tuning: Tuning) -> Calibration:
+        """Tuning for 4-bit weights keeps more of each sample than tuning for 8, so it takes a pass of its own."""
+        if not any(prepared.model is each.model for each in self._prepared.values()):
+            return measured(prepared, tuning)
+        key = id(prepared.model), tuning.effort, tuning.needs_samples
         if key not in self._calibrations:
-            self._calibrations[key] = calibrated(prepared, recipe, options)
-        return replace(self._calibrations[key], pinned=options.ranges, defaults=options.default_range or {})
+            self._calibrations[key] = measured(prepared, tuning)
+        return self._calibrations[key]

@@ -17,7 +17,7 @@ from tfq_post.graph.model import Graph, Model, Tensor
 from tfq_post.graph.slices import runnable
 from tfq_post.ops.table import multiply_adds
 from tfq_post.progress import stage
-from tfq_post.recipe.recipe import Recipe, Tuning
+from tfq_post.recipe.recipe import Tuning
 
 # Times the rows that layers are fitted on. With 8 bits, further rows gain too little for their time.
 _HIGH_EFFORT = 4
@@ -37,20 +37,20 @@ class Calibration:
     defaults: Mapping[str, Range] = field(default_factory=dict)  # the user's, by type
 
 
-def calibrate(
-    model: Model, original: Model, binding: Binding | None, by_entry: Sequence[Sequence[Sample]], recipe: Recipe
-) -> Calibration:
+def calibrate(model: Model, original: Model, by_entry: Sequence[Sequence[Sample]], tuning: Tuning) -> Calibration:
     """Run the samples through the model. Statistics belong to `original`, the model before any pass."""
     model = runnable(model)
     if not (samples := {entry.graph: drawn for entry, drawn in zip(model.entries, by_entry) if drawn}):
         return Calibration()
-    calibration = _measured(model, fingerprint(original), samples, recipe.tuning)
-    if binding and binding.is_faithful and recipe.is_integer:
-        assert calibration.statistics
-        samples_to_run = _holding_extremes(by_entry[0], calibration.caches.get(model.graphs[0]), binding)
-        statistics = _with_layer_ranges(calibration.statistics, binding, model.graphs[0], samples_to_run)
-        return replace(calibration, statistics=statistics)
-    return calibration
+    return _measured(model, fingerprint(original), samples, tuning)
+
+
+def with_keras_ranges(calibration: Calibration, binding: Binding | None, graph: Graph) -> Calibration:
+    """With the layers' ranges from the Keras model itself, if there is one and its export agrees with it."""
+    if not (binding and binding.is_faithful and calibration.statistics):
+        return calibration
+    samples = _holding_extremes(calibration.samples[graph], calibration.caches.get(graph), binding)
+    return replace(calibration, statistics=_with_layer_ranges(calibration.statistics, binding, graph, samples))
 
 
 def from_statistics(model: Model, original: Model, statistics: Statistics) -> Calibration:

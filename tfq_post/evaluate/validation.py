@@ -27,7 +27,6 @@ from tfq_post.graph.model import Tensor
 from tfq_post.graph.names import Port, output_labels
 from tfq_post.ops.targets import Target, target_for
 from tfq_post.recipe.recipe import Recipe
-from tfq_post.runtime.compiled_model import start_child
 from tfq_post.runtime.workers import in_background
 
 _TRIAL_SAMPLES = 100  # a port that spoils a result shows in these
@@ -68,8 +67,6 @@ def validate(
     ports, clashes, trials = list[Saturation | ScaleMismatch](), list[Clash](), list[PortTrial]()
 
     def on_the_side() -> list[Delegation]:
-        if target.runs_on_litert:
-            start_child()
         if not target.is_micro:
             reference.run_ahead(trial)
         return delegations(testable, with_xnnpack=not evaluator.is_large) if target.runs_on_litert else []
