@@ -1,13 +1,15 @@
 """The samples that changed most are shown only when the user asks."""
 
 import pickle
+import re
 
+import decoders
 import detectors
 import numpy as np
 import pytest
 from graphs import Net, quantize, small_cnn
 
-from tfq_post import QuantizationError, Report
+from tfq_post import QuantizationError, Report, compare
 from tfq_post.cli import main
 
 
@@ -35,6 +37,20 @@ def test_each_kind_is_drawn_on_request(make, options, pictures, text, tmp_path):
     assert "<img" not in report.save(tmp_path / "plain.html").read_text()
     page = report.save(tmp_path / "shown.html", samples=True).read_text()
     assert page.count("<img") == 4 * pictures and text in page
+
+
+def test_a_comparison_shows_them_too():
+    content, x = small_cnn()
+    page = compare(content, quantize(content, x), x, task="classification").to_html(samples=True)
+    assert page.count("<img") == 4 and "<dt>quantized</dt><dd>#" in page
+
+
+def test_a_decoder_shows_the_tokens_after_which_the_models_part():
+    result = quantize(decoders.decoder(), decoders.texts(64), tune=False, repair=False)
+    shown = re.findall(r"<dt>(?:tokens|float|quantized)</dt><dd>(.*?)</dd>", result.report.to_html(samples=True))
+    context, expected, actual = (np.array(each.split(), np.int32) for each in shown[:3])
+    assert len(shown) == 12 and expected != actual
+    assert result.predict(context)[0, -1].argmax() == actual
 
 
 def test_no_other_form_holds_them(tmp_path):

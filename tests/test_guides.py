@@ -9,6 +9,9 @@ import detectors
 import numpy as np
 import pytest
 from graphs import Net, codes_of, is_all_integer, run, sqnr
+from micro_runs import needs_vela
+from test_detection import yolo_labels
+from test_vela_options import BOARD
 
 import tfq_post
 
@@ -78,6 +81,11 @@ def test_mediapipe_gets_uint8_ports_and_the_labels():
     assert port_types(result) == ["uint8", "uint8"] and b"stork" in result.content
 
 
+def test_the_gpu_is_named_in_the_report(capsys):
+    result = follow("phones.md", "The GPU", model=classifier(), images=images())["result"]
+    assert result.report.runtimes[-1].runtime == "GPU" and "GPU" in capsys.readouterr().out
+
+
 def test_the_web_gets_float_ports():
     result = follow("phones.md", "The web", model=classifier(), images=images())["result"]
     assert saved() == result.content and port_types(result) == ["float32", "float32"]
@@ -92,12 +100,32 @@ def test_a_microcontroller_gets_c_source_within_its_arena(capsys):
     assert "model_test_output_0" in Path("model.cc").read_text()
 
 
+@needs_vela
+def test_an_ethos_u_is_compiled_for_the_users_board():
+    Path("boards").mkdir()
+    Path("boards/mine.ini").write_text(BOARD.replace("Mine", "My_System").replace("Shared", "Shared_Sram"))
+    result = follow("microcontrollers.md", "Ethos-U", model=classifier(), x=images())["result"]
+    assert b"ethos-u" in result.compiled and "vela_warns" not in codes_of(result.report)
+
+
 def test_a_detector_is_judged_by_its_boxes(capsys):
     Path("yolox_nano.tflite").write_bytes(detectors.yolox())
     result = follow("detectors.md", photos=detectors.pictures(50))["result"]
     task, score = capsys.readouterr().out.split()
     assert task == "detection" and 0.8 < float(score) <= 1
     assert saved("small.tflite") == result.content and "float_island" in codes_of(result.report)
+
+
+def test_a_detector_is_read_by_the_users_function():
+    result = follow("detectors.md", "Layouts", model=detectors.separate(), photos=detectors.pictures())["result"]
+    assert result.report.outputs[0].evidence == "stated" and result.report.outputs[0].map_to_float > 0.5
+
+
+@pytest.mark.filterwarnings("ignore::tfq_post.QuantizationWarning")
+def test_a_detectors_budget_is_on_its_map():
+    model, photos = detectors.yolov5(), detectors.pictures()
+    result = follow("detectors.md", "Labels", model=model, photos=photos, labels=yolo_labels(model, photos))["result"]
+    assert result.report.metric.name == "map" and "map" in result.report.budget.figures
 
 
 def test_a_decoder_shrinks_and_tracks_the_float_model(capsys):

@@ -1,5 +1,7 @@
 """The default repairs a poor all-integer file, and leaves alone what is good or what the user chose."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tfq_post.evaluate.scores import Latency
 from tfq_post.graph.model import Op
 from tfq_post.graph.read import read_model
 from tfq_post.graph.write import write_model
+from tfq_post.search.repair import Repair
 from tfq_post.search.sensitivity import Sensitivity
 
 
@@ -174,3 +177,9 @@ def test_a_repaired_file_is_timed_and_the_report_says_if_it_is_slower(monkeypatc
     report = quantize(content, x).report
     assert ("slower_than_float" in codes_of(report)) == ("slower than float" in str(report)) == is_noted
     assert not report.warnings
+
+
+@pytest.mark.parametrize(("growth", "is_admitted"), [(256, True), (257, False)])
+def test_a_repair_outgrows_its_input_only_by_the_ops_that_convert(growth, is_admitted):
+    repair = Repair(fault=None, input_bytes=900, evaluator=None, splits=[])
+    assert repair.admits(SimpleNamespace(size=900 + growth)) is is_admitted

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfq_post.data.batches import replayable
 from tfq_post.data.splits import GIVEN, RANDOM, Sampling, Split, check_labels, draw_splits
@@ -26,6 +26,7 @@ from tfq_post.report import findings
 from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
 from tfq_post.report.describe import describe_budget, describe_float_ops, describe_layers, describe_ports
+from tfq_post.report.examples import Example, most_changed
 from tfq_post.report.inspection import scheme_of
 from tfq_post.report.records import Finding, Record
 from tfq_post.report.report import Report, warn_or_raise
@@ -56,15 +57,15 @@ def compare(model: Any, quantized: Any, data: Any = None, **options: Any) -> Rep
         candidate = open_source(quantized.content if isinstance(quantized, Result) else quantized, data, export)
         sampling = Sampling(validation_samples=settings.validation_samples, state=settings.state)
         splits = draw_splits(original.model, None, data, sampling)
-        comparison, found, clashes = _compared(original, candidate, splits, settings)
+        comparison, found, clashes, examples = _compared(original, candidate, splits, settings)
     record = _record(original, candidate, comparison, splits)
     if request.budget:
         record = replace(record, budget=describe_budget(request.budget, comparison, candidate.size))
     found += findings.clash_findings(clashes, record)
     found += [*budget_findings(record, comparison, request), *accuracy_findings(record, comparison, request)]
-    found += [*findings.island_findings(record), *findings.cost_findings(record, request)]
+    found += [*findings.island_findings(record, request), *findings.cost_findings(record, request)]
     record = replace(record, findings=findings.by_severity(found))
-    report = Report(**vars(record), measure_latency=_deferred_latency(original, candidate, splits))
+    report = Report(**vars(record), measure_latency=_deferred_latency(original, candidate, splits), examples=examples)
     if settings.strict:
         warn_or_raise(report, report, strict=True)
     return report
@@ -81,10 +82,14 @@ def assert_accuracy(model: Any, quantized: Any, data: Any = None, **options: Any
     return report
 
 
-def _compared(
-    original: Source, candidate: Source, splits: Sequence[Split], options: Options
-) -> tuple[Comparison, list[Finding], list[Clash]]:
-    """The scores of every entry that has data, and where that data does not fit the file's ports."""
+class _Compared(NamedTuple):
+    comparison: Comparison  # of every entry that has data
+    findings: list[Finding]  # where that data does not fit the file's ports
+    clashes: list[Clash]
+    examples: list[Example]
+
+
+def _compared(original: Source, candidate: Source, splits: Sequence[Split], options: Options) -> _Compared:
     reference, interfaces = ModelFile(original.model, original.content), [split.interface for split in splits]
     metric_choice = MetricChoice(options.metric, options.budget, original.compiled, original.restructure)
     evaluator = Evaluator(reference, interfaces, metric_choice).with_user_function(options.evaluate)
@@ -98,11 +103,14 @@ def _compared(
         first = splits[number].validation[:1]
         return Counterpart(candidate, splits[number], first, evaluator.expected(number, first)[0])
 
-    comparison, found, clashes = Comparison(), list[Finding](), list[Clash]()
+    comparison, found, clashes, examples = Comparison(), list[Finding](), list[Clash](), list[Example]()
     for number, split in enumerate(splits):
         if split.validation_origin == GIVEN:
             other, expected = counterpart(number), evaluator.expected(number, split.validation)
-            comparison += evaluator.compare(number, split.for_report, other.run(split.for_report), with_metric=True)
+            actual = other.run(split.for_report)
+            comparison += evaluator.compare(number, split.for_report, actual, with_metric=True)
+            if number == 0:
+                examples = most_changed(evaluator, split.for_report, actual, comparison)
             inputs, outputs = other.ports
             found += map(findings.port_finding, check_inputs(split.interface, inputs, [], split.validation, False))
             clashes += check_pieces(output_labels(original.model)[number], outputs, evaluator.tasks[number], expected)
@@ -111,7 +119,7 @@ def _compared(
             evaluator.predictor(reference), run=lambda number, samples: counterpart(number).run(samples)
         )
         comparison = comparison.with_evaluated(evaluator.user_function.scores(predictor, hash(candidate.content)))
-    return comparison, found, clashes
+    return _Compared(comparison, found, clashes, examples)
 
 
 def _deferred_latency(original: Source, candidate: Source, splits: Sequence[Split]) -> Callable[[], Latency] | None:

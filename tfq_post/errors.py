@@ -3,7 +3,7 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # Keras prints the heart of its errors in bold.
@@ -41,9 +41,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def listed(names: Iterable[str], most: int = 4) -> str:
     """The first few distinct names, quoted."""
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(map(repr, distinct[:most])) + more
+    return first_few(list(map(repr, dict.fromkeys(names))), most)
+
+
+def first_few(texts: Sequence[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
 def plural(count: int, noun: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tfq_post.calibrate.calibration import Calibration
-from tfq_post.errors import QuantizationError, suggest
+from tfq_post.errors import QuantizationError, first_few, suggest
 from tfq_post.forms import FloatModel
 from tfq_post.graph.model import Model, Op
 from tfq_post.graph.names import Port, port_labels, resolve_state
@@ -112,8 +112,7 @@ def _new_names(kind: str, entries: Mapping[str, Layer | Input], structures: Mapp
 
 
 def _described(structures: Mapping[str, str]) -> str:
-    text = ", ".join(f"{name!r} ({structure})" for name, structure in list(structures.items())[:_MOST_NAMED])
-    return f"{text} and {len(structures) - _MOST_NAMED} more" if len(structures) > _MOST_NAMED else text or "none"
+    return first_few([f"{name!r} ({structure})" for name, structure in structures.items()], _MOST_NAMED) or "none"
 
 
 def _check_op_names(recipe: Recipe, model: Model) -> None:

@@ -12,8 +12,8 @@ from tfq_post.decoder.convention import DECODE, LOGITS, Decoder
 from tfq_post.decoder.driver import Driver
 from tfq_post.decoder.texts import token_rows
 from tfq_post.errors import QuantizationError
-from tfq_post.evaluate.comparison import Comparison, with_judgement
-from tfq_post.evaluate.scores import OutputScore
+from tfq_post.evaluate.comparison import MOST_CHANGED, Comparison, with_judgement
+from tfq_post.evaluate.scores import ChangedSample, OutputScore
 from tfq_post.evaluate.tasks.language import Language, TokenErrors
 from tfq_post.progress import stage
 
@@ -23,32 +23,36 @@ class Reading(NamedTuple):
 
     text: np.ndarray
     logits: list[Kept]
+    start: int  # the number of its first token, counting through all the validation texts
 
 
 def float_readings(driver: Driver, texts: Sequence[np.ndarray]) -> list[Reading]:
     """The logits wait in a scratch file, since they grow with tokens times vocabulary."""
-    spill, readings = SpillFile(), []
+    spill, readings, start = SpillFile(), [], 0
     with stage("Running the float model", len(texts)) as advance:
         for text in texts:
-            readings.append(Reading(text, [spill.keep(logits) for _, logits in driver.read(text[:-1], True)]))
+            readings.append(Reading(text, [spill.keep(logits) for _, logits in driver.read(text[:-1], True)], start))
+            start += len(text)
             advance()
     return readings
 
 
 def score(driver: Driver, readings: Sequence[Reading]) -> Comparison:
     """Each token counts as a sample."""
-    by_text = []
+    tokens, changes = [], []
     with stage("Validating", len(readings)) as advance:
-        for text, expected in readings:
-            pairs = zip(expected, driver.read(text[:-1], with_prompt=True))
-            by_text.append([TokenErrors.of(fetch(want)[None], got[None], text[[at + 1]]) for want, (at, got) in pairs])
+        for text, expected, start in readings:
+            for kept, (at, got) in zip(expected, driver.read(text[:-1], with_prompt=True)):
+                want = fetch(kept)
+                tokens.append(TokenErrors.of(want[None], got[None], text[[at + 1]]))
+                changes.append(ChangedSample(start + at, tokens[-1].sqnr, int(want.argmax()), int(got.argmax())))
             advance()
-    tokens = [token for text in by_text for token in text]
     whole, task = TokenErrors.total(tokens), Language("language", (0,), "graph", is_logits=True)
     plain = OutputScore(
         f"{DECODE}/{LOGITS}", whole.sqnr, whole.agreement, whole.largest, task="language", evidence="graph"
     )
     output, uncertainty = with_judgement(plain, Language.judgement(tokens))
+    worst = sorted(range(len(tokens)), key=lambda at: (tokens[at].agreeing, -tokens[at].kl))[:MOST_CHANGED]
     return Comparison(
         outputs=[output],
         tasks=[task],
@@ -56,6 +60,7 @@ def score(driver: Driver, readings: Sequence[Reading]) -> Comparison:
         signal=whole.signal,
         noise=whole.noise,
         samples=len(tokens),
+        changed=[changes[index] for index in worst],
         metrics=[replace(Language.perplexity(tokens), output=output.name)],
         uncertainty=uncertainty,
         task_uncertainty=uncertainty,

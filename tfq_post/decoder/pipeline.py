@@ -197,10 +197,10 @@ def _result(chosen: _Chosen, builder: DecoderBuilder, source: Source, texts: Tex
             f"in 8 bits {chosen.fault.problems[0]}", raised, *figures, overrides, chosen.searched, False
         )
     runtime = on_compiled_model(candidate.content, _driver(candidate), texts.validation[0][0])
-    report = decoder_report(record, comparison, Request(candidate.recipe, options.budget, options.chosen), runtime)
+    request = Request(candidate.recipe, options.budget, options.chosen)
     return Result(
         content=candidate.content,
-        report=report,
+        report=decoder_report(record, comparison, request, runtime, texts.validation),
         recipe=recorded(candidate, FloatModel(builder.model), Calibration()),
         _interfaces=[Interface.of(entry, {}) for entry in builder.model.entries],
         _predict_text=_predict,

@@ -1,6 +1,7 @@
 """Putting a decoder's report together."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,14 @@ from tfq_post.affine import energy, sqnr
 from tfq_post.decoder.convention import LOGITS, Decoder
 from tfq_post.decoder.driver import Driver
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.evaluate.runtimes.compiled_model import CPU, refused
+from tfq_post.evaluate.runtimes.compiled_model import refused
 from tfq_post.evaluate.runtimes.trial import RuntimeResult
-from tfq_post.evaluate.scores import RuntimeCheck
+from tfq_post.evaluate.scores import COMPILED_MODEL, RuntimeCheck
 from tfq_post.ops.timing import int8_share, matrix_work
 from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
 from tfq_post.report.describe import describe_budget, describe_layers, describe_ports
+from tfq_post.report.examples import MOST_SHOWN, MOST_TOKENS, Example
 from tfq_post.report.findings import by_severity, cost_findings
 from tfq_post.report.records import Finding, Record
 from tfq_post.report.report import Report
@@ -47,18 +49,33 @@ def decoder_record(candidate: Candidate, comparison: Comparison, float_bytes: in
         metrics=comparison.metrics,
         ports=describe_ports(shipped, "float"),
         layers=describe_layers(shipped, candidate.plan.choices, None),
+        changed_samples=comparison.changed,
         multiply_adds=matrix_work(one_token),
         int8_share=int8_share(one_token),
     )
 
 
-def decoder_report(record: Record, comparison: Comparison, request: Request, runtime: RuntimeResult) -> Report:
+def decoder_report(
+    record: Record, comparison: Comparison, request: Request, runtime: RuntimeResult, texts: Sequence[np.ndarray]
+) -> Report:
+    """`texts` are those that validated it."""
     record = replace(record, runtimes=[runtime.check])
     if request.budget:
         overrides = record.budget.overrides if record.budget else {}
         budget = describe_budget(request.budget, comparison, record.quantized_bytes)
         record = replace(record, budget=replace(budget, overrides=overrides))
-    return Report(**vars(replace(record, findings=by_severity(_findings(record, comparison, request, runtime)))))
+    record = replace(record, findings=by_severity(_findings(record, comparison, request, runtime)))
+    return Report(**vars(record), examples=list(_examples(comparison, texts)))
+
+
+def _examples(comparison: Comparison, texts: Sequence[np.ndarray]) -> Iterator[Example]:
+    """The tokens up to each position that changed most, and the one that each model would write next."""
+    starts = np.cumsum([0, *map(len, texts)]).tolist()
+    for changed in comparison.changed[:MOST_SHOWN]:
+        index = bisect_right(starts, changed.number) - 1
+        context = texts[index][: changed.number - starts[index] + 1][-MOST_TOKENS:]
+        expected, actual = ([np.array([token])] for token in (changed.float_class, changed.quantized_class))
+        yield Example(changed.number, [context.copy()], expected, actual, comparison.tasks[0])
 
 
 def _findings(record: Record, comparison: Comparison, request: Request, runtime: RuntimeResult) -> Iterator[Finding]:
@@ -78,10 +95,10 @@ def on_compiled_model(content: bytes, driver: Driver, token: int) -> RuntimeResu
     inputs = [named[name] for name in entry.input_names]
     run = run_job(Job(content, [inputs], [False], entry.key, entry.inputs, entry.outputs))
     if run.failure:
-        return refused(CPU, f"it fails: {run.failure}")
+        return refused(COMPILED_MODEL, f"it fails: {run.failure}")
     expected, actual = driver.step(token), run.outputs[0][entry.outputs[LOGITS]].ravel()
     if not sqnr(energy(expected), energy(actual - expected)) > _SAME_KERNELS:
-        return refused(CPU, "its logits differ from the interpreter's")
+        return refused(COMPILED_MODEL, "its logits differ from the interpreter's")
     has_blocks = any(tensor.params and tensor.params.block for tensor in entry.graph.tensors())
-    check = RuntimeCheck(CPU, True, detail="one step, with the interpreter's logits")
+    check = RuntimeCheck(COMPILED_MODEL, True, detail="one step, with the interpreter's logits")
     return RuntimeResult(check, needs_xnnpack=has_blocks)

@@ -15,7 +15,7 @@ from tfq_post.evaluate.scores import ChangedSample, MetricScore, OutputScore
 from tfq_post.evaluate.tasks.task import Judgement, Task
 from tfq_post.evaluate.views import USUAL_LIMIT, worst_piece
 
-_MOST_CHANGED = 8  # as many as anyone reads
+MOST_CHANGED = 8  # as many as anyone reads
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Comparison:
             noise=self.noise + other.noise,
             samples=min(self.samples, other.samples) if self.outputs else other.samples,
             metrics=self.metrics + other.metrics,
-            changed=(self.changed + other.changed)[: 2 * _MOST_CHANGED],
+            changed=(self.changed + other.changed)[: 2 * MOST_CHANGED],
             uncertainty=max(self.uncertainty, other.uncertainty),
             task_uncertainty=max(self.task_uncertainty, other.task_uncertainty),
         )
@@ -130,7 +130,7 @@ def compare_outputs(
             for i, judgement in zip(task.outputs, judgements):
                 scores[i], uncertainty = with_judgement(scores[i], _with_pieces(judgement, task, observed[i]))
                 task_uncertainties.append(uncertainty)
-    worst = np.argsort(-noise.sum(1), kind="stable")[:_MOST_CHANGED].tolist()
+    worst = np.argsort(-noise.sum(1), kind="stable")[:MOST_CHANGED].tolist()
     return Comparison(
         outputs=list(scores.values()),
         tasks=[tasks[i] for i in numeric if tasks],

@@ -48,6 +48,17 @@ class ScaleMismatch(NamedTuple):
     validation: Range
 
 
+class UnusedRange(NamedTuple):
+    """Calibration data that is several times wider than the validation data, in a file that is still good."""
+
+    name: str
+    calibration: Range
+    validation: Range
+
+
+Misfit = Saturation | ScaleMismatch | UnusedRange
+
+
 def quantized_ports(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
     """A graph's inputs and outputs, seen from inside any adaptors."""
     readers, producers = graph.sole_readers(), graph.producers()
@@ -63,7 +74,7 @@ def check_inputs(
     validation: Sequence[Sample],
     is_poor: bool,
     paddings: Mapping[int, float] | None = None,
-) -> Iterator[Saturation | ScaleMismatch]:
+) -> Iterator[Misfit]:
     """`ports` are the quantized inputs, whose parameters say where values saturate. `paddings` are meant to."""
     count = max(_VALUES_LOOKED_AT // max(sum(port.size for port in ports), 1), _LOOKED_AT)
     known, fresh = ([group[i].inputs for i in spread(len(group), count)] for group in (calibration, validation))
@@ -77,6 +88,8 @@ def check_inputs(
         before, seen = list(map(Range.of, earlier)), list(map(Range.of, values))
         if before and _scaled_unlike(before, seen, _UNLIKE if is_poor else _UNMISTAKABLE):
             yield ScaleMismatch(spec.name, Range.union(before), Range.union(seen))
+        elif before and Range.union(before).span > Range.union(seen).span and _scaled_unlike(before, seen, _UNLIKE):
+            yield UnusedRange(spec.name, Range.union(before), Range.union(seen))
         else:
             yield from _saturation("input", spec.name, port, values)
 

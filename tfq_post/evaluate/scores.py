@@ -8,6 +8,8 @@ METRICS = ("accuracy", "auc", "cosine", "f1", "iou", "mae", "mse", PERPLEXITY)  
 DETECTION_METRICS = ("map", "map50")  # which a detector gets by itself, where boxes are its labels
 METRIC_NAMES = (*METRICS, *DETECTION_METRICS)  # those that users can ask for
 LOSS = "loss"  # the name of the compiled loss among the metrics
+# The runtimes that check a file for LiteRT, whatever its device.
+REFERENCE_KERNELS, BUILT_IN_KERNELS, COMPILED_MODEL = "reference kernels", "built-in kernels", "CompiledModel"
 _MOST_DROP, _MOST_RISE = 0.02, 0.1  # of a score such as accuracy, and of an error
 
 
@@ -88,6 +90,11 @@ class RuntimeCheck:
     warnings: tuple[str, ...] = added_later(())  # that Vela printed
     board: str = added_later("")  # the target that `arena_bytes` was worked out for, if it names a board
     instructions: int | None = added_later(None)  # of one Invoke on that Cortex-M core, or else an M4; an estimate
+
+    @property
+    def is_routine(self) -> bool:
+        """Such a check is news only where it fails, and then a finding says so."""
+        return self.runtime in (REFERENCE_KERNELS, BUILT_IN_KERNELS, COMPILED_MODEL)
 
     @property
     def firmware_arena_bytes(self) -> int:

@@ -12,7 +12,7 @@ from tfq_post.evaluate.delegates import delegations
 from tfq_post.evaluate.evaluator import Evaluator, ModelFile
 from tfq_post.evaluate.ports import (
     Clash,
-    Saturation,
+    Misfit,
     ScaleMismatch,
     check_inputs,
     check_outputs,
@@ -37,7 +37,7 @@ class Validation:
     """All that was measured on the file that ships."""
 
     comparison: Comparison
-    ports: list[Saturation | ScaleMismatch]
+    ports: list[Misfit]
     clashes: list[Clash]
     runtimes: list[RuntimeResult]
     port_trials: list[PortTrial]  # only of a poor result
@@ -47,6 +47,11 @@ class Validation:
     def poor_ports(self) -> list[Port]:
         """Each is enough, by itself, to spoil the result."""
         return [port for port, alone in self.port_trials if alone.is_poor]
+
+    @property
+    def mismatched_inputs(self) -> list[str]:
+        """Those whose calibration data is scaled unlike their validation data."""
+        return [found.name for found in self.ports if isinstance(found, ScaleMismatch)]
 
 
 def validate(
@@ -64,7 +69,7 @@ def validate(
             f"The quantized model would break rules that kernels rely on, so it was not produced: "
             f"{'; '.join(problems[:3])}. Keep that layer float with `overrides`, and please report this."
         )
-    ports, clashes, trials = list[Saturation | ScaleMismatch](), list[Clash](), list[PortTrial]()
+    ports, clashes, trials = list[Misfit](), list[Clash](), list[PortTrial]()
 
     def on_the_side() -> list[Delegation]:
         if not target.is_micro:

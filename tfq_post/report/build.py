@@ -67,13 +67,14 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
     """With a `sensitivity` of None, the layers are measured now only to explain a poor result."""
     splits, sample = run.selection.splits, run.selection.splits[0].validation[0].owned()
     models = run.evaluator.reference.model, run.candidate.testable.model
+    outputs = run.evaluator.run(run.candidate.testable, 0, splits[0].for_report)  # known since validation
     report = Report(
         **vars(_record(run, request)),
         measure_layers=None
         if sensitivity is False
         else deferred_layer_errors(run.candidate, run.original, splits, run.evaluator.tasks),
         measure_latency=partial(measure_latency, models, splits[0].interface, [sample, sample]),
-        examples=most_changed(run.evaluator, run.candidate.testable, splits[0].for_report, run.validation.comparison),
+        examples=most_changed(run.evaluator, splits[0].for_report, outputs, run.validation.comparison),
     )
     if sensitivity or (run.validation.comparison.is_poor and is_quick(run.original)):
         report.sensitivity()
@@ -150,7 +151,7 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     yield from accuracy_findings(
         report, validation.comparison, request, _cause(report, validation), validation.port_trials
     )
-    yield from repair_findings(report, run.selection)
+    yield from repair_findings(report, run.selection, validation.mismatched_inputs)
     yield from findings.clipping_findings(report, tasks, request)
     yield from findings.sample_findings(report)
     if run.evaluator.has_detections and not report.metrics and _has_labels(run):
@@ -158,7 +159,7 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
         fix = "Give each picture an array of [class, x, y, width, height] rows, or a dict of 'boxes' and 'classes'."
         yield Finding("labels_unread", "note", message, fix)
     yield from tail_findings(candidate.model.tail)
-    yield from findings.island_findings(report)
+    yield from findings.island_findings(report, request)
     if flex := [op.custom_code for op in candidate.shipped.model.ops() if op.custom_code.startswith(FLEX)]:
         message = (
             f"The file has TensorFlow's Flex ops ({listed(flex)}). An app must link the Select TF ops library to run "

@@ -9,15 +9,16 @@ import numpy as np
 
 from tfq_post.data.samples import Sample
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.evaluate.evaluator import Evaluator, ModelFile
-from tfq_post.evaluate.runner import through_tail
+from tfq_post.evaluate.evaluator import Evaluator
+from tfq_post.evaluate.runner import Outputs, through_tail
 from tfq_post.evaluate.tasks.task import Task
 
-_MOST_SHOWN = 4
+MOST_SHOWN = 4
 _SIDES = ("float", "quantized")
 _COLOURS = ("#2f6fd0", "#e8710a")
 _CONFIDENT, _MOST_BOXES = 0.3, 20
-_MOST_LISTED, _MOST_POINTS = 48, 2000  # tokens, and values of a curve
+MOST_TOKENS = 48
+_MOST_POINTS = 2000  # of a curve
 
 
 class Example(NamedTuple):
@@ -34,15 +35,13 @@ class Shown(NamedTuple):
     lines: list[tuple[str, str]]
 
 
-def most_changed(
-    evaluator: Evaluator, written: ModelFile, samples: Sequence[Sample], found: Comparison
-) -> list[Example]:
-    """Copies of those among the first entry's samples. Their outputs are known already."""
+def most_changed(evaluator: Evaluator, samples: Sequence[Sample], outputs: Outputs, found: Comparison) -> list[Example]:
+    """Copies of those among the first entry's `samples`, for which the quantized model gave `outputs`."""
     wanted, places = [each.number for each in found.changed], {s.number: at for at, s in enumerate(samples)}
     tasks = [task for task in (evaluator.tasks[0] if evaluator.tasks else ()) if task.kind != "state"]
-    if not tasks or not (chosen := [places[number] for number in wanted if number in places][:_MOST_SHOWN]):
+    if not tasks or not (chosen := [places[number] for number in wanted if number in places][:MOST_SHOWN]):
         return []
-    runs = evaluator.expected(0, samples), evaluator.run(written, 0, samples)
+    runs = evaluator.expected(0, samples), outputs
     expected, actual = (through_tail(evaluator.reference.model, [run[at] for at in chosen]) for run in runs)
     return [
         Example(samples[at].number, samples[at].owned().inputs, before, after, tasks[0])
@@ -61,7 +60,9 @@ def show(example: Example) -> Shown:
     if sides[0].ndim == 4 and min(sides[0].shape[1:3]) > 1:
         pictures += zip(_SIDES, _maps(sides, is_classes=kind == "classification"))
     elif kind == "language" or sides[0].dtype.kind != "f":
-        lines += [(name, _ids(side.argmax(-1) if kind == "language" else side)) for name, side in zip(_SIDES, sides)]
+        lines += [
+            (name, _ids(side.argmax(-1) if side.dtype.kind == "f" else side)) for name, side in zip(_SIDES, sides)
+        ]
     elif kind == "classification" or sides[0].size < 8:
         lines += zip(_SIDES, map(_highest, sides))
     else:
@@ -70,7 +71,7 @@ def show(example: Example) -> Shown:
 
 
 def _ids(values: np.ndarray) -> str:
-    return " ".join(map(str, values.ravel()[:_MOST_LISTED].tolist())) + (" …" if values.size > _MOST_LISTED else "")
+    return " ".join(map(str, values.ravel()[:MOST_TOKENS].tolist())) + (" …" if values.size > MOST_TOKENS else "")
 
 
 def _highest(scores: np.ndarray) -> str:

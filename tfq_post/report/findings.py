@@ -6,7 +6,7 @@ from tfq_post.data.features import cramped_feature
 from tfq_post.data.holdout import Outlier
 from tfq_post.data.samples import Interface, Sample
 from tfq_post.errors import listed
-from tfq_post.evaluate.ports import Clash, Saturation, ScaleMismatch
+from tfq_post.evaluate.ports import Clash, Misfit, ScaleMismatch, UnusedRange
 from tfq_post.evaluate.tasks.task import Task
 from tfq_post.frontend.layers import Binding
 from tfq_post.report.records import Finding, Record
@@ -71,7 +71,13 @@ def outlier_findings(outliers: Sequence[Outlier], interface: Interface, left_out
         )
 
 
-def port_finding(found: Saturation | ScaleMismatch) -> Finding:
+def port_finding(found: Misfit) -> Finding:
+    if isinstance(found, UnusedRange):
+        message = (
+            f"Input {found.name!r} runs from {found.calibration} in calibration, but only from {found.validation} in "
+            f"validation, which uses {found.validation.span / found.calibration.span:.0%} of its integer values."
+        )
+        return Finding("unused_range", "note", message, "Check that both are preprocessed as in training.")
     if isinstance(found, ScaleMismatch):
         message = (
             f"The calibration data is scaled unlike the validation data: input {found.name!r} runs from "
@@ -127,15 +133,20 @@ def export_findings(binding: Binding | None) -> Iterator[Finding]:
         )
 
 
-def island_findings(report: Record) -> Iterator[Finding]:
-    if report.float_ops and not report.repair:
-        is_detector = any(output.task == "detection" for output in report.outputs)
-        for_detector = "If the device needs that, end the file before them with split_outputs or cut_at."
-        for_others = "Replace those layers if the device needs it; integer_only=True makes this an error."
-        yield Finding(
-            "float_island",
-            "note",
-            f"Float islands: {listed(op.layer for op in report.float_ops)} compute in float between conversions, "
-            "which integer-only hardware cannot do.",
-            for_detector if is_detector else for_others,
-        )
+def island_findings(report: Record, request: Request) -> Iterator[Finding]:
+    if not report.float_ops or report.repair:
+        return
+    by_budget = {name for name, layer in request.recipe.layers.items() if layer.chosen_by == "budget"}
+    layers = [op.layer for op in report.float_ops]
+    if by_budget.issuperset(layers):
+        message = f"To meet the budget, {listed(layers)} compute in float, so the file is not all-integer."
+        yield Finding("float_island", "note", message, "If the device has no float, set integer_only=True.")
+        return
+    if any(output.task == "detection" for output in report.outputs):
+        fix = "If the device needs that, end the file before them with split_outputs or cut_at."
+    else:
+        fix = "Replace those layers if the device needs it; integer_only=True makes this an error."
+    message = (
+        f"Float islands: {listed(layers)} compute in float between conversions, which integer-only hardware cannot do."
+    )
+    yield Finding("float_island", "note", message, fix)

@@ -187,7 +187,8 @@ class Record:
             return "The file runs, but its accuracy on real data was not measured."
         if (worst := self.worst_output) is None:
             return f"The quantized model tracks the float one, at {self.sqnr:.1f} dB."
-        figures = task_figures(worst) + (f" on its worst output, {worst.name!r}" if len(self.outputs) > 1 else "")
+        figures = task_figures(worst, names_view=False)
+        figures += f" on its worst output, {worst.name!r}" if len(self.outputs) > 1 else ""
         if any(output.positives == 0 for output in self.outputs):
             return f"No validation sample has a positive, so the decisions are unproven: {figures}."
         if self.validation_samples < ENOUGH_TO_CLAIM:
@@ -201,8 +202,8 @@ class Record:
         return sorted(measured, key=lambda layer: layer.sqnr_alone or 0.0)
 
 
-def task_figures(output: OutputScore) -> str:
-    """An output's result, in its task's own terms."""
+def task_figures(output: OutputScore, names_view: bool = True) -> str:
+    """An output's result, in its task's own terms. The verdict leaves it to the rows to say how the SQNR was taken."""
     figures = []
     if output.task == "classification" and output.agreement is not None:
         figures.append(f"top-class agreement {output.agreement:.1%}")
@@ -217,6 +218,6 @@ def task_figures(output: OutputScore) -> str:
     if output.task_sqnr is not None:
         interval = " to ".join(f"{end:.1f}" for end in output.task_sqnr_interval)
         view = "" if output.column is None else f" in column {output.column}"
-        view = f" {output.view}" if output.view else view
-        figures.append(f"{output.task_sqnr:.1f} dB{view} (90% interval {interval})")
+        view = f" {output.view}" if output.view and names_view else view
+        figures.append(f"{'' if names_view else 'SQNR '}{output.task_sqnr:.1f} dB{view} (90% interval {interval})")
     return ", ".join(figures)

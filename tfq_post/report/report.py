@@ -94,7 +94,9 @@ class Report(Record):
         from tfq_post.report.page import render_page
 
         if samples and not self._examples:
-            raise QuantizationError("This report holds no samples: only one that `quantize` has just returned does.")
+            raise QuantizationError(
+                "This report holds no samples: they are never stored. Run `quantize` or `compare` again, on data."
+            )
         self._complete_latency()
         self._complete_layers()
         return render_page(self, self._examples if samples else ())

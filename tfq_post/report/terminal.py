@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tfq_post.errors import plural, printable
+from tfq_post.errors import first_few, plural, printable
+from tfq_post.evaluate.scores import OutputScore
 from tfq_post.report.records import Budget, Layer, Port, Record, task_figures
 
 _ORIGINS = {
@@ -17,8 +18,7 @@ _ORIGINS = {
     "calibration": "calibration samples (none could be held out)",
     "random": "random inputs (no data was given)",
 }
-_MOST_PORTS = 6
-_ROUTINE_CHECKS = ("reference kernels", "built-in kernels", "CompiledModel")  # where they fail, a finding says so
+_MOST_PORTS, _MOST_ALIKE = 6, 3
 
 
 def render_text(report: Record, worded: Callable[[str], str] = str, verbose: bool = False) -> str:
@@ -26,11 +26,24 @@ def render_text(report: Record, worded: Callable[[str], str] = str, verbose: boo
     rows = [*summary_rows(report, verbose), *_detail_rows(report, verbose)]
     next_step = [printable(f"Next: {finding.fix}") for finding in report.warnings[:1] if finding.fix]
     lines = [printable(report.verdict), *next_step, "", render_table(rows), ""]
-    lines += [printable(f"{f.severity.upper()}: {f.message} {f.fix}".strip()) for f in report.findings]
+    lines += map(printable, _finding_lines(report, verbose))
     if report.budget and report.budget.overrides:
         lines.append(printable(worded(f"overrides={report.budget.overrides!r}")))
     lines += [printable(line) for check in report.runtimes for line in check.resolver]
     return "\n".join(lines).rstrip()
+
+
+def _finding_lines(report: Record, verbose: bool) -> Iterator[str]:
+    """Each ends with its code, by which the manual lists it. Of many with one code, a few stand for the rest."""
+    by_kind = defaultdict(list)
+    for finding in report.findings:
+        is_verdict = finding in report.warnings[:1]
+        text = "See the first line." if is_verdict else f"{finding.message} {finding.fix}".strip()
+        by_kind[finding.severity, finding.code].append(text)
+    for (severity, code), texts in by_kind.items():
+        if len(texts) > _MOST_ALIKE + 1 and not verbose:
+            texts[_MOST_ALIKE:] = [f"{len(texts) - _MOST_ALIKE} more of this kind are in the saved report."]
+        yield from (f"{severity.upper()}: {text} [{code}]" for text in texts)
 
 
 def render_table(rows: Iterable[Iterable[str]], header: Iterable[str] = ()) -> str:
@@ -55,13 +68,16 @@ def summary_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
         name = f"{metric.name} of {metric.output}" if metric.output and len(report.outputs) > 1 else metric.name
         where = ", on training samples" if report.is_training_data else ""
         yield name, f"{metric.original:.4f} float, {metric.quantized:.4f} quantized{where}"
-    for output in report.outputs:
+    outputs = report.outputs if verbose else _worst_few(report.outputs)
+    for output in outputs:
         # A report from a release without tasks has only the agreement.
         agreement = "" if output.task or output.agreement is None else f", top-class agreement {output.agreement:.1%}"
         task = (
             f"; as {output.task}{figures and ': '}{figures}" if (figures := task_figures(output)) or output.task else ""
         )
         yield f"output {output.name}", f"SQNR {output.sqnr:.1f} dB{agreement}{task}"
+    if len(outputs) < len(report.outputs):
+        yield "outputs", f"and {len(report.outputs) - len(outputs)} better ones, in `report.outputs`"
     if budget := report.budget:
         yield "budget", _budget_text(budget)
     yield "scheme", f"{report.scheme}, for {report.target}"
@@ -80,8 +96,14 @@ def summary_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
     yield from _runtime_rows(report, verbose)
 
 
+def _worst_few(outputs: list[OutputScore]) -> list[OutputScore]:
+    """In the model's order."""
+    ranked = sorted(outputs, key=lambda output: (not output.problem, output.task == "state", output.sqnr))
+    return [output for output in outputs if output in ranked[:_MOST_PORTS]]
+
+
 def _runtime_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
-    for check in (check for check in report.runtimes if verbose or check.runtime not in _ROUTINE_CHECKS):
+    for check in (check for check in report.runtimes if verbose or not check.is_routine):
         figure = "" if check.sqnr is None else f" at {check.sqnr:.1f} dB"
         outcome = f"runs{figure}" if check.verified else "not verified"
         yield check.runtime, "; ".join(filter(None, [outcome, check.detail]))
@@ -100,7 +122,7 @@ def _compression_rows(layers: list[Layer]) -> Iterator[tuple[str, str]]:
     counts = [f"{layer.name} {layer.clusters}" for layer in layers if layer.clusters]
     for title, figures in (("zero weights", shares), ("values a channel", counts)):
         if figures:
-            yield title, ", ".join(figures[:4]) + (f" and {len(figures) - 4} more" if len(figures) > 4 else "")
+            yield title, first_few(figures, 4)
 
 
 def _budget_text(budget: Budget) -> str:
@@ -127,8 +149,7 @@ def _detail_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
     for op in report.float_ops:
         by_reason[op.reason].append(f"{op.layer} ({op.op})")
     for reason, names in by_reason.items():
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        yield "left float", f"{', '.join(names[:3])}{more}: {reason}"
+        yield "left float", f"{first_few(names, 3)}: {reason}"
     if not report.float_ops and report.scheme in ("int8", "uint8", "int16"):
         yield "left float", "none"
     for layer in report.fragile_layers()[:3]:

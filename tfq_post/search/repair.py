@@ -58,7 +58,7 @@ def _is_doubtful(score: OutputScore, is_fragile: bool) -> bool:
 
 
 class Repair(AccuracyGoal):
-    """Nobody asked for it, so it never makes the file larger than its input or slower than float."""
+    """Nobody asked for it, so the file stays as quick as float, and at most a few bytes larger than its input."""
 
     title, chosen_by = "Repairing", "repair"
     tolerance, port_share = AS_GOOD, 0.5

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfq_post.data.inputs import InputSpec
+from tfq_post.errors import first_few
 
 LABEL_NAMES = ("y", "label", "labels", "class", "classes", "target", "targets", "category")
 
@@ -43,8 +44,7 @@ def required(specs: Iterable[InputSpec]) -> list[InputSpec]:
 
 
 def listed(names: Iterable[Any], limit: int = 12) -> str:
-    texts = [str(name) for name in names]
-    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
+    return first_few(list(map(str, names)), limit)
 
 
 def numbered_classes(labels: np.ndarray, notes: list[str]) -> np.ndarray:

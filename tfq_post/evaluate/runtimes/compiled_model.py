@@ -8,11 +8,11 @@ from tfq_post.data.samples import Sample
 from tfq_post.errors import listed
 from tfq_post.evaluate.runner import decode
 from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
-from tfq_post.evaluate.scores import RuntimeCheck
+from tfq_post.evaluate.scores import COMPILED_MODEL, RuntimeCheck
 from tfq_post.ops import gpu
 from tfq_post.runtime.compiled_model import Job, run_job
 
-CPU, GPU = "CompiledModel", "GPU"
+GPU = "GPU"
 # Multiply-adds. On the CPU the kernels are XNNPACK's again, and a GPU may be a software driver.
 _CPU_WORK, _GPU_WORK = 5e7, 1e9
 
@@ -20,16 +20,18 @@ _CPU_WORK, _GPU_WORK = 5e7, 1e9
 def on_compiled_model(trial: RuntimeTrial) -> RuntimeResult:
     model = trial.written.model
     if layers := [op.layer for op in model.ops() if any(tensor.is_variable for tensor in op.operands)]:
-        return refused(CPU, f"it refuses the variable tensors that hold the state of {listed(layers)}")
+        return refused(COMPILED_MODEL, f"it refuses the variable tensors that hold the state of {listed(layers)}")
     ports = model.graphs[0].inputs + model.graphs[0].outputs
     # The Python binding has no buffer for strings, so such a file is only loaded.
     samples = [] if any(port.dtype == "string" for port in ports) else _samples(trial, _CPU_WORK)
     run = run_job(_job(trial, samples))
     if run.failure:
-        return refused(CPU, f"it fails: {run.failure}")
+        return refused(COMPILED_MODEL, f"it fails: {run.failure}")
     if not samples:
-        return RuntimeResult(RuntimeCheck(CPU, False, detail="it loads, and strings cannot be fed to it from Python"))
-    return _scored(trial, CPU, samples, run.outputs)
+        return RuntimeResult(
+            RuntimeCheck(COMPILED_MODEL, False, detail="it loads, and strings cannot be fed to it from Python")
+        )
+    return _scored(trial, COMPILED_MODEL, samples, run.outputs)
 
 
 def on_gpu(trial: RuntimeTrial) -> RuntimeResult:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tfq_post.data.samples import Sample
 from tfq_post.evaluate.runtimes.trial import RuntimeResult, RuntimeTrial
-from tfq_post.evaluate.scores import RuntimeCheck
+from tfq_post.evaluate.scores import BUILT_IN_KERNELS, REFERENCE_KERNELS, RuntimeCheck
 from tfq_post.graph.model import Model
 from tfq_post.runtime.session import RunError
 
@@ -24,7 +24,7 @@ def run_ahead(trial: RuntimeTrial) -> None:
 
 
 def on_reference_kernels(trial: RuntimeTrial) -> RuntimeResult:
-    runtime = "reference kernels"
+    runtime = REFERENCE_KERNELS
     if is_blockwise(trial.written.model):
         check = RuntimeCheck(runtime, False, detail="they cannot run blockwise weights")
         return RuntimeResult(check, needs_xnnpack=True)
@@ -37,7 +37,7 @@ def on_reference_kernels(trial: RuntimeTrial) -> RuntimeResult:
         if "Didn't find op" not in str(error):
             raise
     # The reference resolver lacks a few ops, in any type.
-    return _confirmed(trial, _on_kernels(trial, "built-in kernels", "builtin", samples), "builtin")
+    return _confirmed(trial, _on_kernels(trial, BUILT_IN_KERNELS, "builtin", samples), "builtin")
 
 
 def _on_kernels(trial: RuntimeTrial, runtime: str, kernels: str, samples: Sequence[Sample]) -> RuntimeResult:

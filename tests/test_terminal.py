@@ -1,0 +1,53 @@
+"""The printed report, as a new user reads it."""
+
+from graphs import Net, codes_of, quantize, small_cnn
+from test_repair import spiky
+
+
+def findings_of(report):
+    return {finding.code: finding for finding in report.findings}
+
+
+def test_the_first_warning_is_said_once_and_each_finding_has_its_code():
+    content, x = small_cnn()
+    report = quantize(content, 255 * x, validation_data=x).report
+    text, first = str(report), report.warnings[0]
+    assert text.count(first.message) == text.count(first.fix) == 1
+    assert all(f"[{code}]" in text for code in codes_of(report))
+
+
+def test_the_verdict_leaves_the_kind_of_sqnr_to_the_rows():
+    report = quantize(*small_cnn(), task="classification").report
+    assert "agreement" in report.verdict and "mean" not in report.verdict
+    assert "about each row's mean" in str(report)
+
+
+def test_of_many_poor_outputs_a_few_are_named_and_the_rest_counted():
+    net = Net()
+    x = net.input(1, 8)
+    content = net.content(*(net.dense(x, 4, name=f"head{number}") for number in range(20)))
+    report = quantize(content, net.data()[0][:, 0], ranges={"head*": (-500, 500)}, repair=False).report
+    text = str(report)
+    assert len(report.warnings) >= 20 and len(text.splitlines()) < 40
+    assert "more of this kind" in text and "and 14 better ones" in text
+    assert all(finding.message in report.to_text(verbose=True) for finding in report.findings)
+
+
+def test_a_port_widened_for_badly_scaled_data_is_not_advised():
+    content, x = small_cnn()
+    found = findings_of(quantize(content, 255 * x, validation_data=x).report)
+    assert "scale_mismatch" in found and found["port_widened"].fix.startswith("Mend the data")
+
+
+def test_calibration_data_that_is_far_wider_is_noted_in_a_good_file():
+    net = Net()
+    content, x = net.content(net.dense(net.input(1, 64), 4)), net.data(200, low=0.0)[0][:, 0]
+    report = quantize(content, 6 * x, validation_data=x).report
+    assert not report.warnings and "17% of its integer values" in findings_of(report)["unused_range"].message
+    assert "unused_range" not in codes_of(quantize(content, 2 * x, validation_data=x).report)
+
+
+def test_layers_that_a_budget_made_float_are_not_to_be_replaced():
+    content, x, _ = spiky()
+    island = findings_of(quantize(content, x, min_sqnr=28).report)["float_island"]
+    assert island.message.startswith("To meet the budget") and "Replace" not in island.fix
