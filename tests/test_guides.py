@@ -11,7 +11,6 @@ import pytest
 from graphs import Net, codes_of, is_all_integer, run, sqnr
 from micro_runs import needs_vela
 from test_detection import yolo_labels
-from test_vela_options import BOARD
 
 import tfq_post
 
@@ -102,10 +101,9 @@ def test_a_microcontroller_gets_c_source_within_its_arena(capsys):
 
 @needs_vela
 def test_an_ethos_u_is_compiled_for_the_users_board():
-    Path("boards").mkdir()
-    Path("boards/mine.ini").write_text(BOARD.replace("Mine", "My_System").replace("Shared", "Shared_Sram"))
     result = follow("microcontrollers.md", "Ethos-U", model=classifier(), x=images())["result"]
-    assert b"ethos-u" in result.compiled and "vela_warns" not in codes_of(result.report)
+    assert saved("npu.tflite") == result.compiled and "vela_warns" not in codes_of(result.report)
+    assert "AddEthosU" in Path("model.h").read_text()
 
 
 def test_a_detector_is_judged_by_its_boxes(capsys):
@@ -123,7 +121,7 @@ def test_a_detector_is_read_by_the_users_function():
 
 @pytest.mark.filterwarnings("ignore::tfq_post.QuantizationWarning")
 def test_a_detectors_budget_is_on_its_map():
-    model, photos = detectors.yolov5(), detectors.pictures()
+    model, photos = detectors.yolov5(), detectors.pictures(16)
     result = follow("detectors.md", "Labels", model=model, photos=photos, labels=yolo_labels(model, photos))["result"]
     assert result.report.metric.name == "map" and "map" in result.report.budget.figures
 

@@ -48,6 +48,15 @@ def test_options_that_fail_are_a_row_and_the_table_saves(tmp_path):
         tfq_post.sweep(*mlp(), {"scheme": "dynamic"})
 
 
+def test_a_saved_sweep_has_the_float_model_and_options_to_use_again(tmp_path):
+    content, x = mlp()
+    found = tfq_post.sweep(content, x, [{"overrides": {"scores": "w4"}}])
+    assert f"The float model has {len(content):,} bytes" in str(found) and "on only" in found.rows[0].verdict
+    (row,) = csv.DictReader(found.to_csv().splitlines())
+    assert quantize(content, x, **json.loads(row["arguments"])).content == found.results[int(row["number"])].content
+    assert Sweep.load(found.save(tmp_path / "s.json")).rows == found.rows
+
+
 def test_the_pareto_front():
     figures = [(100, 20, 1.0), (200, 30, 1.0), (200, 25, 1.0), (300, 10, 0.5)]
     rows = [SweepRow("", "", size, score, latency=latency) for size, score, latency in figures]
@@ -93,5 +102,6 @@ def test_keras_is_asked_each_thing_once(monkeypatch):
 def test_a_stored_sweep_opens_whole():
     stored = Path(__file__).parent / "fixtures" / "sweep_v1.json"
     found = Sweep.load(stored)
-    assert found.to_dict() == json.loads(stored.read_text())
+    for loaded, saved in zip(found.to_dict()["rows"], json.loads(stored.read_text())["rows"], strict=True):
+        assert loaded.items() >= saved.items()
     assert found.results == [None] * 3 and "<svg" in found.to_html()

@@ -1,6 +1,7 @@
 """The printed report, as a new user reads it."""
 
 from graphs import Net, codes_of, quantize, small_cnn
+from micro_runs import needs_vela
 from test_repair import spiky
 
 
@@ -51,3 +52,22 @@ def test_layers_that_a_budget_made_float_are_not_to_be_replaced():
     content, x, _ = spiky()
     island = findings_of(quantize(content, x, min_sqnr=28).report)["float_island"]
     assert island.message.startswith("To meet the budget") and "Replace" not in island.fix
+
+
+def test_few_samples_come_with_a_next_step():
+    content, x = small_cnn()
+    assert str(quantize(content, x).report).splitlines()[1].startswith("Next: For firmer evidence, give 100 samples")
+
+
+def test_a_file_scored_on_its_calibration_samples_is_not_said_to_track():
+    net = Net()
+    content, x = net.content(net.dense(net.input(1, 8), 4)), net.data(300)[0][:, 0]
+    recipe = quantize(content, x[:150], validation_data=x[150:]).recipe
+    report = quantize(content, x[:150], recipe=recipe).report
+    assert "no unseen ones were tried" in report.verdict and "not_held_out" in codes_of(report)
+
+
+@needs_vela
+def test_an_ethos_u_report_points_to_the_compiled_file_alone():
+    text = str(quantize(*small_cnn(), target="ethos-u", tune=False).report)
+    assert text.count("MicroMutableOpResolver") == 1 and "AddEthosU" in text and "compiled=True" in text

@@ -122,9 +122,9 @@ class QuantizeCallback(ExportingCallback):
             )
             self.result = replace(result, report=report)
             if chief:
-                Outputs(self.path, *self._beside).write(self.result)
+                written = Outputs(self.path, *self._beside).write(self.result)
                 if self.report_path is not None:
-                    self.result.report.save(self.report_path)
+                    written.append(self.result.report.save(self.report_path))
         except Exception as error:
             # Raising would end the user's script, and the trained model with it.
             self.error = error
@@ -135,7 +135,7 @@ class QuantizeCallback(ExportingCallback):
         if rescue and not is_refused:
             rescue.unlink(missing_ok=True)
         if verbose:
-            print(for_stdout(f"{self.result.report}\nWrote {printable(os.fspath(self.path))}"))
+            print(for_stdout(f"{self.result.report}\nWrote {printable(', '.join(map(str, written)))}"))
         if is_refused:
             kept = f" The trained model is saved as {str(rescue)!r}." if rescue else ""
             self.error = StrictError(printable(f"{self.result.report.verdict}{kept}"), self.result)

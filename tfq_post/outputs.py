@@ -39,9 +39,14 @@ class Outputs:
                 raise QuantizationError(NOTHING_COMPILED)
         check_distinct(paths_among([self.path, *in_c, self.compiled, *others]), paths_among(inputs))
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Result) -> list[PathLike]:
+        """Gives the paths that it wrote."""
         result.save(self.path)
+        written = [self.path]
         if self.compiled is not None:
-            result.save_compiled(self.compiled)
+            written.append(result.save_compiled(self.compiled))
         if self.c_source is not None:
-            result.save_c_source(self.c_source, test_vectors=self.test_vectors, compiled=self.compiled is not None)
+            written += result.save_c_source(
+                self.c_source, test_vectors=self.test_vectors, compiled=self.compiled is not None
+            )
+        return written

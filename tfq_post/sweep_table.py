@@ -7,11 +7,12 @@ import io
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfq_post.errors import QuantizationError, for_stdout
+from tfq_post.errors import QuantizationError, for_stdout, plural, printable
+from tfq_post.report.records import ENOUGH_TO_CLAIM
 from tfq_post.report.report import Report
 from tfq_post.report.terminal import render_table
 from tfq_post.result import Result
@@ -19,7 +20,6 @@ from tfq_post.storage import PathLike, parse_document, read_document, write_atom
 
 FORMAT, VERSION = "tfq_post.sweep", 1
 SUFFIXES = (".html", ".htm", ".json", ".csv", ".txt")
-_NO_WARNING = "no warning"  # the report's own sentence would only repeat the row's figures
 
 
 @dataclass
@@ -35,24 +35,34 @@ class SweepRow:
     latency: float | None = None  # milliseconds on this host
     arena: int | None = None
     is_pareto: bool = False  # no other row is as good in size, score and cost of running, and better in one
+    arguments: dict[str, Any] = field(default_factory=dict)  # the options again, as `sweep` and --try take them
+    validation_samples: int | None = None
+    float_size: int | None = None
+    float_metric_value: float | None = None
+    float_latency: float | None = None
 
     @staticmethod
     def of(options: Mapping[str, Any], report: Report) -> SweepRow:
         worst, metric, latency = report.worst_output, report.metric, report.latency()
         return SweepRow(
             options=_spelled(options),
-            verdict=report.verdict if report.warnings else _NO_WARNING,
+            verdict=report.verdict if report.warnings else _no_warning(report),
             size=report.quantized_bytes,
             score=worst.task_sqnr if worst else report.sqnr,
             metric=metric.name if metric else None,
             metric_value=metric.quantized if metric else None,
             latency=latency.quantized if latency else None,
             arena=report.memory.firmware_arena_bytes if report.memory else None,
+            arguments=_storable(options),
+            validation_samples=report.validation_samples,
+            float_size=report.float_bytes,
+            float_metric_value=metric.original if metric else None,
+            float_latency=latency.original if latency else None,
         )
 
     @staticmethod
     def failed(options: Mapping[str, Any], error: QuantizationError) -> SweepRow:
-        return SweepRow(_spelled(options), f"Failed: {error}")
+        return SweepRow(_spelled(options), f"Failed: {error}", arguments=_storable(options))
 
     @property
     def costs(self) -> tuple[float, ...]:
@@ -92,24 +102,38 @@ class Sweep:
 
     def to_text(self) -> str:
         headings, cells = self.table()
-        cost = "arena" if "arena" in headings else "latency"
-        return f"{render_table(cells, headings)}\n\n* No other row is as good in all of size, score and {cost}."
+        return "\n".join([render_table(cells, headings), "", *map(printable, self._legend())])
+
+    def _legend(self) -> list[str]:
+        """What the table's words mean, and the float model's figures to read it against."""
+        cost = "arena" if any(row.arena for row in self.rows) else "latency"
+        lines = [
+            f"* No other row is as good in all of size, score and {cost}.",
+            "The score is the SQNR of the worst output: at 20 dB its error is a tenth of it, and at 40 dB a hundredth.",
+        ]
+        if row := next((row for row in self.rows if row.float_size), None):
+            figures = [f"{row.float_size:,} bytes"]
+            figures += [f"{row.metric} {row.float_metric_value:.4g}"] if row.metric else []
+            figures += [f"latency {row.float_latency:.3g} ms"] if row.float_latency else []
+            lines.append(f"The float model has {', '.join(figures)}.")
+        return lines
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, "rows": list(map(asdict, self.rows))}
+        rows = [{"number": number, **asdict(row)} for number, row in enumerate(self.rows)]
+        return {"format": FORMAT, "version": VERSION, "rows": rows}
 
     def to_csv(self) -> str:
         rows, text = self.to_dict()["rows"], io.StringIO()
         writer = csv.DictWriter(text, list(rows[0]) if rows else [], lineterminator="\n")
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows(row | {"arguments": json.dumps(row["arguments"])} for row in rows)
         return text.getvalue().rstrip("\n")
 
     def to_html(self) -> str:
         from tfq_post.report.page import render_sweep
 
         points = [(n, row.size, row.score, row.is_pareto) for n, row in enumerate(self.rows) if row.size]
-        return render_sweep(*self.table(), points)
+        return render_sweep(*self.table(), points, self._legend())
 
     def save(self, path: PathLike) -> Path:
         """Write the table in the format that the suffix names: .html with a plot, .json, .csv or .txt."""
@@ -145,6 +169,19 @@ def _beats(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
 
 def _figure(value: float | None, spec: str) -> str:
     return "" if value is None else f"{value:{spec}}"
+
+
+def _no_warning(report: Report) -> str:
+    """The report's own sentence would only repeat the row's figures."""
+    if report.validated_on == "random":
+        return "not scored on real data"
+    is_few = report.validation_samples < ENOUGH_TO_CLAIM
+    return f"no warning, on only {plural(report.validation_samples, 'sample')}" if is_few else "no warning"
+
+
+def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Data and functions only by their kind."""
+    return json.loads(json.dumps(dict(options), default=lambda value: type(value).__name__, skipkeys=True))
 
 
 def _spelled(options: Mapping[str, Any]) -> str:

@@ -68,8 +68,7 @@ def _quantize(arguments: argparse.Namespace) -> int:
     from tfq_post.outputs import Outputs
     from tfq_post.pipeline import quantize
 
-    output = arguments.output
-    outputs = Outputs(output, arguments.c_source, arguments.test_vectors, arguments.compiled)
+    outputs = Outputs(arguments.output, arguments.c_source, arguments.test_vectors, arguments.compiled)
     _check_outputs(arguments, arguments.save_statistics, arguments.save_recipe)
     others = [arguments.save_statistics, arguments.save_recipe, *arguments.report]
     outputs.check(parse_options(quantize_options(arguments)).starting_recipe, others, _inputs(arguments))
@@ -82,12 +81,12 @@ def _quantize(arguments: argparse.Namespace) -> int:
         if result.statistics is None:
             raise QuantizationError("--save-statistics needs --data.")
         result.statistics.save(arguments.save_statistics)
-    outputs.write(result)
+    written = outputs.write(result)
     if arguments.save_recipe:
         result.recipe.save(arguments.save_recipe)
     status = _present(result.report, arguments)
     if not arguments.quiet:
-        _show(f"Wrote {printable(str(output))}")
+        _show(printable(f"Wrote {', '.join(map(str, filter(None, [*written, *others])))}"))
     return status
 
 

@@ -86,7 +86,8 @@ def ops_by_name(model: Model) -> dict[str, list[Op]]:
             others[name].append(op)
     # A container is shown for the ops outside its inner layers, yet means those layers too.
     containers = {name: shown[name] + ops for name, ops in others.items() if _contains(name, ops)}
-    return {**others, **shown, **containers}
+    # The shown names come first, since an error lists the first few.
+    return {**shown, **others, **shown, **containers}
 
 
 def _contains(name: str, ops: list[Op]) -> bool:

@@ -69,6 +69,10 @@ def stamp_runtime_version(model: Model) -> None:
     model.metadata[_KEY] = text.encode().ljust(_STORED_BYTES, b"\0")
 
 
+def stated_runtime_version(model: Model) -> str:
+    return model.metadata.get(_KEY, b"").rstrip(b"\0").decode(errors="replace")
+
+
 def _kernel_of(op: Op) -> tuple[str, str, str]:
     dtype = next((tensor.dtype for tensor in op.outputs + op.operands if tensor.params or tensor.is_float), "")
     has_weights = spec_of(op).weighted or (spec_of(op).matrix and dtype == "float32")

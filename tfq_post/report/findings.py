@@ -57,6 +57,9 @@ def sample_findings(report: Record) -> Iterator[Finding]:
         )
         severity = "warning" if report.validated_on == "calibration" else "note"
         yield Finding("few_samples", severity, message, "Give 100 or more that cover what the model will see.")
+    elif report.validated_on == "calibration":
+        message = "The file was scored on the samples that calibrated it, which flatters it."
+        yield Finding("not_held_out", "note", message, "Give `validation_data`.")
 
 
 def outlier_findings(outliers: Sequence[Outlier], interface: Interface, left_out: bool) -> Iterator[Finding]:
@@ -139,14 +142,12 @@ def island_findings(report: Record, request: Request) -> Iterator[Finding]:
     by_budget = {name for name, layer in request.recipe.layers.items() if layer.chosen_by == "budget"}
     layers = [op.layer for op in report.float_ops]
     if by_budget.issuperset(layers):
-        message = f"To meet the budget, {listed(layers)} compute in float, so the file is not all-integer."
+        message = f"To meet the budget, the file computes {listed(layers)} in float, so it is not all-integer."
         yield Finding("float_island", "note", message, "If the device has no float, set integer_only=True.")
         return
     if any(output.task == "detection" for output in report.outputs):
         fix = "If the device needs that, end the file before them with split_outputs or cut_at."
     else:
         fix = "Replace those layers if the device needs it; integer_only=True makes this an error."
-    message = (
-        f"Float islands: {listed(layers)} compute in float between conversions, which integer-only hardware cannot do."
-    )
+    message = f"Float islands: the file computes {listed(layers)} in float, which integer-only hardware cannot do."
     yield Finding("float_island", "note", message, fix)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from tfq_post.graph.model import Model
 from tfq_post.graph.text import model_text
+from tfq_post.ops.runtime_versions import stated_runtime_version
 from tfq_post.ops.table import is_conversion, touches_float
 from tfq_post.ops.timing import matrix_work
 from tfq_post.report.describe import describe_layers, describe_ports
@@ -34,6 +35,7 @@ def inspection_json(model: Model, size: int, with_ops: bool) -> str:
         "op_versions": {op.label: op.version for op in sorted(model.ops(), key=lambda op: op.version)},
         "float_ops": _float_op_count(model),
         "multiply_adds": matrix_work(model),
+        "min_runtime_version": stated_runtime_version(model),
         "metadata": _metadata_names(model),
         "layers": list(map(asdict, describe_layers(model, {}, None))),
     }
@@ -58,6 +60,7 @@ def inspection_text(model: Model, size: int, with_ops: bool) -> str:
         ("ops", ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())),
         ("float ops", str(_float_op_count(model))),
         ("multiply-adds", f"{matrix_work(model):,}"),
+        ("oldest runtime", stated_runtime_version(model) or "not stated"),
         ("metadata", ", ".join(_metadata_names(model)) or "none"),
     ]
     layers = [

@@ -55,6 +55,10 @@ def micro_findings(report: Record, model: Model, request: Request) -> Iterator[F
 
 
 def _vela_findings(report: Record) -> Iterator[Finding]:
+    if any(check.runtime == "Vela" and check.verified for check in report.runtimes):
+        message = "The NPU runs only the file that Vela compiled, and `max_arena` applies to that one."
+        fix = "Write it with save_compiled or --compiled, and its C source with save_c_source(..., compiled=True)."
+        yield Finding("ship_compiled", "note", message, fix)
     if warned := [warning for check in report.runtimes for warning in check.warnings]:
         more = f" It has {len(warned) - _MOST_QUOTED} more in report.runtimes." if len(warned) > _MOST_QUOTED else ""
         message = f"Vela warns: {' '.join(warning.rstrip('.') + '.' for warning in warned[:_MOST_QUOTED])}{more}"

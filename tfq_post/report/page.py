@@ -33,10 +33,14 @@ def _templates() -> Environment:
     return pages
 
 
-def render_sweep(headings: Sequence[str], rows: Sequence[Sequence[str]], points: Sequence[tuple]) -> str:
+def render_sweep(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], points: Sequence[tuple], legend: Sequence[str]
+) -> str:
     with charts.chart_style():
         chart = charts.trade_off(points) if points else ""
-    return _templates().get_template("sweep.html.jinja").render(headings=headings, rows=rows, chart=chart)
+    return (
+        _templates().get_template("sweep.html.jinja").render(headings=headings, rows=rows, chart=chart, legend=legend)
+    )
 
 
 def render_page(report: Record, examples: Sequence[Example] = ()) -> str:

@@ -191,6 +191,8 @@ class Record:
         figures += f" on its worst output, {worst.name!r}" if len(self.outputs) > 1 else ""
         if any(output.positives == 0 for output in self.outputs):
             return f"No validation sample has a positive, so the decisions are unproven: {figures}."
+        if any(finding.code == "not_held_out" for finding in self.findings):
+            return f"No fault shows on the calibration samples, but no unseen ones were tried: {figures}."
         if self.validation_samples < ENOUGH_TO_CLAIM:
             count = plural(self.validation_samples, "sample")
             return f"No fault shows on {count}, too few to rule out rare ones: {figures}."
@@ -219,5 +221,5 @@ def task_figures(output: OutputScore, names_view: bool = True) -> str:
         interval = " to ".join(f"{end:.1f}" for end in output.task_sqnr_interval)
         view = "" if output.column is None else f" in column {output.column}"
         view = f" {output.view}" if output.view and names_view else view
-        figures.append(f"{'' if names_view else 'SQNR '}{output.task_sqnr:.1f} dB{view} (90% interval {interval})")
+        figures.append(f"{output.task_sqnr:.1f} dB{view} (90% interval {interval})")
     return ", ".join(figures)

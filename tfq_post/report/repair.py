@@ -31,7 +31,7 @@ def repair_findings(report: Record, selection: Selection, mismatched_inputs: Col
         samples = next(split.ordinary for split in selection.splits if split.entry.graph == port.graph)
         if found := port.role == "input" and cramped_feature(samples, port.slot):
             message += f" It runs from {found.whole}, but its feature {found.feature} mostly lies within {found.usual}."
-        fix = f"Have your program use {dtype} there, and confirm with io={dtype!r}; or keep the type with `io`."
+        fix = f"Have your program use {dtype} there, and confirm with io={dtype!r}; or set `io` to keep the type."
         if mismatched_inputs:
             fix = f"Mend the data of {listed(mismatched_inputs)} first, since that may be the only cause."
         yield Finding("port_widened", "warning", message, fix)

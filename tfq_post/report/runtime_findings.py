@@ -43,5 +43,7 @@ def _gpu_findings(result: RuntimeResult) -> Iterator[Finding]:
         message = f"The GPU does not take the whole file, and leaves these to the CPU: {listed(result.check.cpu_ops)}."
         yield Finding("gpu_incomplete", "warning", message, "Replace those layers, or move them out of the model.")
     if not result.check.verified:
-        message = "This host has no GPU or Vulkan driver, so the file was checked against a table, and not run on one."
+        message = (
+            "LiteRT finds no GPU or Vulkan driver that it can use here, so the file was only checked against a table."
+        )
         yield Finding("gpu_not_run", "note", message, "Run it on your device, which may compute in float16.")

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from tfq_post.errors import first_few, plural, printable
 from tfq_post.evaluate.scores import OutputScore
-from tfq_post.report.records import Budget, Layer, Port, Record, task_figures
+from tfq_post.report.records import ENOUGH_TO_CLAIM, Budget, Layer, Port, Record, task_figures
 
 _ORIGINS = {
     "validation_data": "samples of validation_data",
@@ -24,13 +24,21 @@ _MOST_PORTS, _MOST_ALIKE = 6, 3
 def render_text(report: Record, worded: Callable[[str], str] = str, verbose: bool = False) -> str:
     """`worded` puts options in the caller's own terms. `verbose` adds what does not bear on the target."""
     rows = [*summary_rows(report, verbose), *_detail_rows(report, verbose)]
-    next_step = [printable(f"Next: {finding.fix}") for finding in report.warnings[:1] if finding.fix]
+    next_step = [printable(f"Next: {step}")] if (step := _next_step(report, worded)) else []
     lines = [printable(report.verdict), *next_step, "", render_table(rows), ""]
     lines += map(printable, _finding_lines(report, verbose))
     if report.budget and report.budget.overrides:
         lines.append(printable(worded(f"overrides={report.budget.overrides!r}")))
-    lines += [printable(line) for check in report.runtimes for line in check.resolver]
+    lines += map(printable, report.memory.resolver if report.memory else ())
     return "\n".join(lines).rstrip()
+
+
+def _next_step(report: Record, worded: Callable[[str], str]) -> str:
+    if report.warnings:
+        return report.warnings[0].fix
+    if report.validation_samples < ENOUGH_TO_CLAIM and report.validated_on != "random":
+        return worded(f"For firmer evidence, give {ENOUGH_TO_CLAIM} samples or more as `validation_data`.")
+    return ""
 
 
 def _finding_lines(report: Record, verbose: bool) -> Iterator[str]:
@@ -92,7 +100,10 @@ def summary_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
         yield "calibrated on", f"{report.calibration_samples:,} samples"
     if report.tuning:
         yield "tuning", report.tuning
-    yield ("validated on", f"{report.validation_samples:,} {_ORIGINS.get(report.validated_on, report.validated_on)}")
+    searched = max((search.search_samples for search in (report.budget, report.repair) if search), default=0)
+    apart = f"; the search used {searched:,}" if searched else ""
+    origin = _ORIGINS.get(report.validated_on, report.validated_on)
+    yield "validated on", f"{report.validation_samples:,} {origin}{apart}"
     yield from _runtime_rows(report, verbose)
 
 

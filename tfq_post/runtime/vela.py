@@ -18,7 +18,7 @@ from tfq_post.ops.memory import arena_size
 from tfq_post.runtime.session import RunError
 
 _MEMORIES = ("sram", "dram", "on_chip_flash", "off_chip_flash")
-_OWN_FOLDER = re.compile(r"(?<=')[^']*config_files[/\\]")  # as its warnings quote it
+_OWN_FOLDER = re.compile(r"(?<=')[^']*config_files[/\\]")  # as its messages quote it
 
 
 class Compilation(NamedTuple):
@@ -71,7 +71,7 @@ def _with_full_path(word: str) -> str:
 
 
 def _cause(done: subprocess.CompletedProcess[str]) -> str:
-    lines = (done.stderr or done.stdout).strip().splitlines()
+    lines = _OWN_FOLDER.sub("", done.stderr or done.stdout).strip().splitlines()
     if stated := lines and re.search(r"(?:.*Error|: error): (.*?)['\"]?$", lines[-1]):
         return stated[1]
     return " ".join(lines[-2:]) or f"it crashed (status {done.returncode})"

@@ -39,7 +39,7 @@ def on_gpu(trial: RuntimeTrial) -> RuntimeResult:
     by_table = [f"{op.layer} ({reason})" for op, reason in gpu.refusals(trial.written.model)]
     run = run_job(_job(trial, samples := _samples(trial, _GPU_WORK))._replace(on_gpu=True))
     if run.found_no_gpu:
-        detail = f"this host has no GPU or Vulkan driver; by the table of what it takes, {_placement(by_table)}"
+        detail = f"LiteRT finds no GPU or Vulkan driver that it can use; by a table, {_placement(by_table)}"
         return RuntimeResult(RuntimeCheck(GPU, False, detail=detail, cpu_ops=by_table))
     if run.failure:
         return refused(GPU, f"on {run.adapter} it fails: {run.failure}", by_table)
