@@ -183,3 +183,21 @@ def test_a_repaired_file_is_timed_and_the_report_says_if_it_is_slower(monkeypatc
 def test_a_repair_outgrows_its_input_only_by_the_ops_that_convert(growth, is_admitted):
     repair = Repair(fault=None, input_bytes=900, evaluator=None, splits=[])
     assert repair.admits(SimpleNamespace(size=900 + growth)) is is_admitted
+
+
+@pytest.mark.parametrize(
+    ("attends", "held_out", "is_searched"), [(True, 25, True), (True, 200, False), (False, 25, False)]
+)
+def test_a_transformer_that_few_samples_leave_in_doubt_is_repaired(attends, held_out, is_searched, monkeypatch, caplog):
+    monkeypatch.setattr("tfq_post.search.repair.USUAL_LIMIT", 80.0)  # so that a sound file is in doubt
+    net = Net()
+    x = net.dense(net.input(1, 6, 8), 8)
+    if attends:
+        scores = net.op("BATCH_MATMUL", x, x, table="BatchMatMul", adjY=True)
+        x = net.op(
+            "BATCH_MATMUL", net.op("SOFTMAX", net.mul(scores, 0.1), table="Softmax", beta=1.0), x, table="BatchMatMul"
+        )
+    content, data = net.content(net.dense(x, 4)), net.data(300)[0][:, 0]
+    with caplog.at_level("INFO", "tfq_post"):
+        quantize(content, data[:100], validation_data=data[100:][:held_out])
+    assert ("Searching for a repair, since" in caplog.text) == ("so few samples" in caplog.text) == is_searched

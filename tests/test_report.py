@@ -18,6 +18,7 @@ import tfq_post
 from tfq_post import QuantizationError, QuantizationWarning, Report
 from tfq_post.graph.read import read_model
 from tfq_post.graph.write import write_model
+from tfq_post.runtime.session import Session
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -176,3 +177,12 @@ def test_any_name_prints_and_saves_in_an_ascii_locale(tmp_path):
     assert b"\\u5c42" in subprocess.check_output(command, cwd=tmp_path, env=os.environ | locale)
     assert all("层" in (tmp_path / f"report.{suffix}").read_text("utf-8") for suffix in ("txt", "html"))
     assert Report.load(tmp_path / "report.json").outputs[0].name == "层"
+
+
+def test_a_large_float_model_is_timed_on_the_same_kernels_as_its_file(monkeypatch):
+    content, x = mlp()
+    report = quantize(content, x).report
+    monkeypatch.setattr("tfq_post.evaluate.runner.LARGE_MODEL", len(content) - 1)
+    kernels, invoke = set(), Session.invoke
+    monkeypatch.setattr(Session, "invoke", lambda self, inputs: kernels.add(self.kernels) or invoke(self, inputs))
+    assert report.latency().ratio > 0 and kernels == {"xnnpack"}

@@ -127,7 +127,7 @@ def _deferred_latency(original: Source, candidate: Source, splits: Sequence[Spli
         return None
     sample = splits[0].validation[0].owned()
     both = [sample, replace(sample, kept=tuple(sample.kept[position] for position in order))]
-    return partial(measure_latency, (original.model, candidate.model), splits[0].interface, both)
+    return partial(measure_latency, (original.model, candidate.model), both)
 
 
 def _record(original: Source, candidate: Source, comparison: Comparison, splits: Sequence[Split]) -> Record:

@@ -4,18 +4,19 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from tfq_post.data.samples import Interface, Sample
-from tfq_post.evaluate.runner import Runner
+from tfq_post.data.samples import Sample
 from tfq_post.evaluate.scores import Latency
 from tfq_post.graph.model import Model
 from tfq_post.graph.write import write_model
+from tfq_post.runtime.session import Session
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 4, 200  # medians settle well within these
 
 
-def measure_latency(models: Sequence[Model], interface: Interface, samples: Sequence[Sample]) -> Latency:
+def measure_latency(models: Sequence[Model], samples: Sequence[Sample]) -> Latency:
     """The float model, then the quantized one, each with its sample. They take turns, so noise hits them alike."""
-    sessions = [Runner(write_model(model), model, 0, interface).open() for model in models]
+    # With XNNPACK however large they are: the built-in kernels would make a float model look several times slower.
+    sessions = [Session(write_model(model)) for model in models]
     inputs = [sample.filled(model.graphs[0].inputs) for model, sample in zip(models, samples)]
     times: list[list[float]] = [[] for _ in models]
     while len(times[0]) < _FEWEST_ROUNDS or (len(times[0]) < _MOST_ROUNDS and sum(map(sum, times)) < _SECONDS):

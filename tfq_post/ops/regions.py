@@ -8,6 +8,7 @@ from tfq_post.ops.normalizations import normalizations
 from tfq_post.ops.patterns import Patterns, hands_on
 from tfq_post.ops.table import spec_of
 
+ATTENTION = "the attention"
 FRONT_END = "the front end"
 
 
@@ -27,7 +28,7 @@ class Regions:
                 places = [place for place, op in enumerate(graph.ops) if op in inside]
                 yield "the transformer blocks", graph.ops[places[0] : places[-1] + 1]
             else:
-                yield "the attention", attention
+                yield ATTENTION, attention
                 yield "the normalizations", norms
 
     def has_transformer_parts(self) -> bool:

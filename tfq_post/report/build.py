@@ -73,13 +73,13 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
         measure_layers=None
         if sensitivity is False
         else deferred_layer_errors(run.candidate, run.original, splits, run.evaluator.tasks),
-        measure_latency=partial(measure_latency, models, splits[0].interface, [sample, sample]),
+        measure_latency=partial(measure_latency, models, [sample, sample]),
         examples=most_changed(run.evaluator, splits[0].for_report, outputs, run.validation.comparison),
     )
     if sensitivity or (run.validation.comparison.is_poor and is_quick(run.original)):
         report.sensitivity()
-    # A repair keeps to float's time by a table, which a clock should confirm.
-    if report.repair and not request.target.integer_only:
+    # A repair keeps to float's time by a table, which a clock should confirm if there is memory to spare.
+    if report.repair and not request.target.integer_only and not run.evaluator.is_large:
         report.latency()
     return report.replaced(findings=findings.by_severity(_findings(report, run, request)))
 

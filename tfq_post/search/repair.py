@@ -1,15 +1,17 @@
 """The repair: the default's own goal, where the all-integer file is poor."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tfq_post.data.splits import Split
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.evaluator import Evaluator
 from tfq_post.evaluate.scores import OutputScore
 from tfq_post.evaluate.tasks.task import LEAST_FOR_SCORES
+from tfq_post.evaluate.views import USUAL_LIMIT
 from tfq_post.graph.model import Op
 from tfq_post.graph.names import ports_of
-from tfq_post.ops.regions import Regions
+from tfq_post.ops.regions import ATTENTION, Regions
 from tfq_post.ops.spec import Role
 from tfq_post.ops.table import has_role
 from tfq_post.plan.plan import FLOAT_CHOICE
@@ -36,17 +38,26 @@ _MOST_SLOWDOWN = 2  # over the unrepaired file, where no op may be float
 
 
 def find_fault(candidate: Candidate, evaluator: Evaluator, splits: Sequence[Split]) -> Comparison | None:
-    """The comparison that shows the file to be poor, if it is."""
+    """The comparison that calls for a repair, if one does. On a few held-out samples, doubt gets a second look."""
     verdict = evaluator.judge(candidate.testable, [split.for_verdict() for split in splits])
-    if (
-        not verdict.is_poor
-        and not evaluator.user_function
-        and sum(len(split.held_out) for split in splits) < _ENOUGH_TO_TELL
-    ):
-        is_fragile = any(ops for _, ops in Regions(candidate.model).known(whole_blocks=False))
-        if any(_is_doubtful(output, is_fragile) for output in verdict.outputs):
+    is_few = sum(len(split.held_out) for split in splits) < _ENOUGH_TO_TELL
+    if is_few and not verdict.is_poor and not evaluator.user_function:
+        regions = {name for name, ops in Regions(candidate.model).known(whole_blocks=False) if ops}
+        if ATTENTION in regions:
+            verdict = replace(verdict, outputs=list(map(_poor_unless_proven, verdict.outputs)))
+        if not verdict.is_poor and any(_is_doubtful(output, bool(regions)) for output in verdict.outputs):
             verdict = evaluator.score(candidate.testable, [split.for_verdict(_ENOUGH_TO_TELL) for split in splits])
     return verdict if verdict.is_poor else None
+
+
+def _poor_unless_proven(score: OutputScore) -> OutputScore:
+    """A transformer in int8 fails badly on rare samples, and calibration samples hide that: it was fitted to them."""
+    if not score.task_sqnr_interval or score.positives == 0:
+        return score
+    low = score.task_sqnr_interval[0]
+    if low + score.allowance >= USUAL_LIMIT:
+        return score
+    return replace(score, problem=f"may have an SQNR of only {low:.1f} dB, for all that so few samples show")
 
 
 def _is_doubtful(score: OutputScore, is_fragile: bool) -> bool:
