@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 
+from tfq_post.graph.mapping import release_pages
 from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.ops.compression import by_channel, distinct_values, is_clustered, is_pruned, sparsity
 from tfq_post.ops.spec import Role
@@ -12,9 +13,13 @@ from tfq_post.report.records import Record
 
 def with_compression(record: Record, original: Model, shipped: Model, content: bytes) -> Record:
     """The record with the figures of each pruned or clustered layer, and the zipped size if there is any."""
-    layers = [op for op in original.ops() if weighted_slots(op)]
-    pruned = {op.layer for op in layers if is_pruned(op.input(1))}
-    clustered = {op.layer for op in layers if is_clustered(op)}
+    pruned, clustered = set(), set()
+    for layer_op in filter(weighted_slots, original.ops()):
+        if is_pruned(layer_op.input(1)):
+            pruned.add(layer_op.layer)
+        if is_clustered(layer_op):
+            clustered.add(layer_op.layer)
+        release_pages()  # or a large model's float weights would all be in memory beside its file
     if not pruned and not clustered:
         return record
     producers = shipped.producers()
