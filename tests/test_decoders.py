@@ -93,6 +93,11 @@ def test_an_int8_cache_has_one_scale_on_all_its_ports():
     assert mean_kl(result.content) < 0.002
 
 
+def test_a_single_text_is_not_said_to_prove_the_file():
+    report = quantize(decoder(), IDS[:1]).report
+    assert report.validated_on == "calibration" and "few_samples" in codes_of(report)
+
+
 def test_with_no_data_the_model_writes_its_own():
     result = quantize(decoder())
     assert "wrote itself" in str(result.report) and mean_kl(result.content) < 0.001

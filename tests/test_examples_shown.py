@@ -62,10 +62,11 @@ def test_no_other_form_holds_them(tmp_path):
         report.save(tmp_path / "report.json", samples=True)
 
 
-def test_the_flag(tmp_path, monkeypatch):
+def test_the_flag(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     content, x = small_cnn()
     (tmp_path / "m.tflite").write_bytes(content)
     np.save("x.npy", x)
     command = "quantize m.tflite --data x.npy -o q.tflite --report r.html --report r.json --report-samples"
     assert main(command.split()) == 0 and "<img" in (tmp_path / "r.html").read_text()
+    assert capsys.readouterr().out.splitlines()[-3:] == ["Wrote r.html", "Wrote r.json", "Wrote q.tflite"]

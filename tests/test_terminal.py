@@ -1,5 +1,6 @@
 """The printed report, as a new user reads it."""
 
+import pytest
 from graphs import Net, codes_of, quantize, small_cnn
 from micro_runs import needs_vela
 from test_repair import spiky
@@ -34,10 +35,11 @@ def test_of_many_poor_outputs_a_few_are_named_and_the_rest_counted():
     assert all(finding.message in report.to_text(verbose=True) for finding in report.findings)
 
 
-def test_a_port_widened_for_badly_scaled_data_is_not_advised():
+@pytest.mark.parametrize(("repair", "effect"), [(True, "port_widened"), (False, "poor_accuracy")])
+def test_more_precision_is_not_advised_for_badly_scaled_data(repair, effect):
     content, x = small_cnn()
-    found = findings_of(quantize(content, 255 * x, validation_data=x).report)
-    assert "scale_mismatch" in found and found["port_widened"].fix.startswith("Mend the data")
+    found = findings_of(quantize(content, 255 * x, validation_data=x, repair=repair).report)
+    assert "scale_mismatch" in found and found[effect].fix.startswith("Mend the data")
 
 
 def test_calibration_data_that_is_far_wider_is_noted_in_a_good_file():

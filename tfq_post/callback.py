@@ -13,7 +13,7 @@ from tfq_post.frontend.keras.callback import ExportingCallback
 from tfq_post.frontend.keras.fit_data import FitData, is_in_arrays, share_samples
 from tfq_post.frontend.keras.randomness import as_independent, randomness_restored
 from tfq_post.options import parse_options
-from tfq_post.outputs import Outputs
+from tfq_post.outputs import Outputs, wrote
 from tfq_post.pipeline import dry_run, quantize
 from tfq_post.report.report import check_suffix
 from tfq_post.result import Result
@@ -135,7 +135,7 @@ class QuantizeCallback(ExportingCallback):
         if rescue and not is_refused:
             rescue.unlink(missing_ok=True)
         if verbose:
-            print(for_stdout(f"{self.result.report}\nWrote {printable(', '.join(map(str, written)))}"))
+            print(for_stdout(f"{self.result.report}\n{wrote(*written, self.path)}"))
         if is_refused:
             kept = f" The trained model is saved as {str(rescue)!r}." if rescue else ""
             self.error = StrictError(printable(f"{self.result.report.verdict}{kept}"), self.result)

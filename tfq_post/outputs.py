@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tfq_post.errors import QuantizationError
+from tfq_post.errors import QuantizationError, printable
 from tfq_post.evaluate.vectors import check_vector_count
 from tfq_post.ops.targets import target_for
 from tfq_post.recipe.recipe import Recipe
@@ -40,9 +40,9 @@ class Outputs:
         check_distinct(paths_among([self.path, *in_c, self.compiled, *others]), paths_among(inputs))
 
     def write(self, result: Result) -> list[PathLike]:
-        """Gives the paths that it wrote."""
+        """Gives the paths that it wrote beside the .tflite."""
         result.save(self.path)
-        written = [self.path]
+        written: list[PathLike] = []
         if self.compiled is not None:
             written.append(result.save_compiled(self.compiled))
         if self.c_source is not None:
@@ -50,3 +50,8 @@ class Outputs:
                 self.c_source, test_vectors=self.test_vectors, compiled=self.compiled is not None
             )
         return written
+
+
+def wrote(*paths: PathLike | None) -> str:
+    """A line for each file."""
+    return "\n".join(f"Wrote {printable(os.fspath(path))}" for path in paths if path)

@@ -65,7 +65,7 @@ def _show(text: str) -> None:
 
 
 def _quantize(arguments: argparse.Namespace) -> int:
-    from tfq_post.outputs import Outputs
+    from tfq_post.outputs import Outputs, wrote
     from tfq_post.pipeline import quantize
 
     outputs = Outputs(arguments.output, arguments.c_source, arguments.test_vectors, arguments.compiled)
@@ -86,7 +86,7 @@ def _quantize(arguments: argparse.Namespace) -> int:
         result.recipe.save(arguments.save_recipe)
     status = _present(result.report, arguments)
     if not arguments.quiet:
-        _show(printable(f"Wrote {', '.join(map(str, filter(None, [*written, *others])))}"))
+        _show(wrote(*others, *written, arguments.output))
     return status
 
 

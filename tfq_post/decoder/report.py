@@ -18,7 +18,7 @@ from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
 from tfq_post.report.describe import describe_budget, describe_layers, describe_ports
 from tfq_post.report.examples import MOST_SHOWN, MOST_TOKENS, Example
-from tfq_post.report.findings import by_severity, cost_findings
+from tfq_post.report.findings import by_severity, cost_findings, sample_findings
 from tfq_post.report.records import Finding, Record
 from tfq_post.report.report import Report
 from tfq_post.report.request import Request
@@ -81,6 +81,7 @@ def _examples(comparison: Comparison, texts: Sequence[np.ndarray]) -> Iterator[E
 def _findings(record: Record, comparison: Comparison, request: Request, runtime: RuntimeResult) -> Iterator[Finding]:
     yield from budget_findings(record, comparison, request)
     yield from accuracy_findings(record, comparison, request)
+    yield from sample_findings(record)
     if record.repair:
         yield Finding("repaired", "note", f"{record.repair.raised}, since {record.repair.reason}.")
     yield from runtime_findings([runtime], request.target)

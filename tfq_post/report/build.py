@@ -81,7 +81,8 @@ def build_report(run: Run, request: Request, sensitivity: bool | None) -> Report
     # A repair keeps to float's time by a table, which a clock should confirm if there is memory to spare.
     if report.repair and not request.target.integer_only and not run.evaluator.is_large:
         report.latency()
-    return report.replaced(findings=findings.by_severity(_findings(report, run, request)))
+    found = findings.with_data_first(_findings(report, run, request), run.validation.mismatched_inputs)
+    return report.replaced(findings=findings.by_severity(found))
 
 
 def _record(run: Run, request: Request) -> Record:
@@ -151,7 +152,7 @@ def _findings(report: Record, run: Run, request: Request) -> Iterator[Finding]:
     yield from accuracy_findings(
         report, validation.comparison, request, _cause(report, validation), validation.port_trials
     )
-    yield from repair_findings(report, run.selection, validation.mismatched_inputs)
+    yield from repair_findings(report, run.selection)
     yield from findings.clipping_findings(report, tasks, request)
     yield from findings.sample_findings(report)
     if run.evaluator.has_detections and not report.metrics and _has_labels(run):

@@ -1,6 +1,7 @@
 """What the user should know about a result, in plain words, each with its fix."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tfq_post.data.features import cramped_feature
 from tfq_post.data.holdout import Outlier
@@ -18,10 +19,20 @@ _BADLY_SATURATED = 0.1  # a share of the values; this is no longer a tail
 _SIZE_SLACK, _FEW_BYTES = 1.05, 2048
 _SEVERAL_TIMES, _LITTLE_WORK = 3.0, 1e5
 _MOST_NAMED = 5  # outliers
+_EFFECTS_OF_BAD_DATA = ("poor_accuracy", "constant_output", "cramped_input", "port_widened")
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.severity != "warning")
+
+
+def with_data_first(findings: Iterable[Finding], mismatched_inputs: Sequence[str]) -> list[Finding]:
+    """Badly scaled data spoils any file, and more precision would only hide that."""
+    fix = f"Mend the data of {listed(mismatched_inputs)} first, since that may be the only cause."
+    return [
+        replace(finding, fix=fix) if mismatched_inputs and finding.code in _EFFECTS_OF_BAD_DATA else finding
+        for finding in findings
+    ]
 
 
 def cost_findings(report: Record, request: Request) -> Iterator[Finding]:

@@ -1,9 +1,8 @@
 """Saying what a repair did, and which ports a search widened."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from tfq_post.data.features import cramped_feature
-from tfq_post.errors import listed
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.report.records import Finding, Record, Repair
 from tfq_post.search.outcome import Selection, describe_changes
@@ -25,15 +24,13 @@ def describe_repair(selection: Selection, after: Comparison, overrides: dict[str
     )
 
 
-def repair_findings(report: Record, selection: Selection, mismatched_inputs: Collection[str]) -> Iterator[Finding]:
+def repair_findings(report: Record, selection: Selection) -> Iterator[Finding]:
     for port, dtype in selection.outcome.widened.items():
         message = f"The {port.role} {port.name!r} is widened to {dtype}, because its rounding alone loses too much."
         samples = next(split.ordinary for split in selection.splits if split.entry.graph == port.graph)
         if found := port.role == "input" and cramped_feature(samples, port.slot):
             message += f" It runs from {found.whole}, but its feature {found.feature} mostly lies within {found.usual}."
         fix = f"Have your program use {dtype} there, and confirm with io={dtype!r}; or set `io` to keep the type."
-        if mismatched_inputs:
-            fix = f"Mend the data of {listed(mismatched_inputs)} first, since that may be the only cause."
         yield Finding("port_widened", "warning", message, fix)
     if report.repair:
         yield Finding("repaired", "note", f"{report.repair}")
