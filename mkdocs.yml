@@ -6,6 +6,8 @@ theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from another site
 
+extra_css: [site.css]
+
 exclude_docs: |
   generate_ops.py
   __pycache__/

@@ -41,6 +41,7 @@ def test_one_call_gives_a_file_that_tracks_the_float_model(tmp_path):
     assert not report.findings and "mean KL" in report.verdict and report.runtimes[0].verified
     assert Report.load(report.save(tmp_path / "report.json")).outputs == report.outputs
     assert "perplexity" in report.to_html()
+    assert 0.6 < sum(layer.weight_bytes for layer in report.layers) / len(result.content) < 1
 
 
 def test_plain_rounding_is_far_worse_and_is_called_poor():

@@ -7,7 +7,7 @@ import numpy as np
 from tfq_post.calibrate.statistics import Statistics
 from tfq_post.evaluate import budget as budgets
 from tfq_post.evaluate.comparison import Comparison
-from tfq_post.graph.model import Model, Op
+from tfq_post.graph.model import Model, Op, Tensor
 from tfq_post.graph.write import stored_size
 from tfq_post.ops.layers import layer_output, ops_by_layer
 from tfq_post.ops.spec import Role
@@ -16,6 +16,7 @@ from tfq_post.plan.plan import Choice
 from tfq_post.report.records import Budget, FloatOp, Layer, Port
 
 _HISTOGRAM_BINS = 48  # what a small chart resolves
+_COMPARED_VALUES = 4096  # enough to tell two constants apart, without reading a large model whole
 _BITS = {"int4": 4, "int8": 8, "uint8": 8, "int16": 16, "float16": 16, "float32": 32}
 
 
@@ -65,9 +66,15 @@ def _computes_in_float(op: Op, choices: Mapping[Op, Choice]) -> bool:
     return not choices[op].is_integer if op in choices else not op.subgraphs
 
 
+def _identity(constant: Tensor) -> tuple:
+    """The file holds equal constants once, as where signatures share weights, so they count for their first layer."""
+    values = constant.values
+    return constant.dtype, values.size, values.flat[:: values.size // _COMPARED_VALUES + 1].tobytes()
+
+
 def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Statistics | None) -> list[Layer]:
     producers = model.producers()
-    counted: set[int] = set()
+    counted: set[tuple] = set()
     layers = []
     for name, ops in ops_by_layer(model).items():
         output = layer_output(ops)
@@ -76,7 +83,7 @@ def describe_layers(model: Model, choices: Mapping[Op, Choice], statistics: Stat
         # Weights may arrive through a DEQUANTIZE.
         operands = [t for op in ops for t in op.operands]
         operands += [producers[t].input(0) for t in operands if has_role(producers.get(t), Role.DEQUANTIZE)]
-        constants = {id(t.data): t for t in operands if t.is_constant and (t.params or "float" in t.dtype)}
+        constants = {_identity(t): t for t in operands if t.is_constant and (t.params or "float" in t.dtype)}
         weights = max((t for t in constants.values() if len(t.shape) > 1), key=lambda t: t.size, default=None)
         layer = Layer(
             name,

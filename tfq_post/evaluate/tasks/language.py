@@ -139,7 +139,7 @@ class Language(ScoresTask):
         kl, share = whole.kl / whole.positions, whole.agreement
         at_best = share + _STANDARD_ERRORS * math.sqrt(share * (1 - share) / whole.positions)
         is_poor = kl > _MOST_KL or at_best < _LEAST_AGREEMENT
-        problem = f"has a mean KL of {kl:.2g} from the float model, and its top token for {share:.0%}"
+        problem = f"has a mean KL of {kl:.2g} from the float model, and the same top token at {share:.0%} of positions"
         return Judgement([replace(view, name="in KL")], problem if is_poor else "", kl=kl)
 
     @staticmethod
