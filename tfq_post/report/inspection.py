@@ -60,7 +60,7 @@ def inspection_text(model: Model, size: int, with_ops: bool) -> str:
         ("ops", ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())),
         ("float ops", str(_float_op_count(model))),
         ("multiply-adds", f"{matrix_work(model):,}"),
-        ("oldest runtime", stated_runtime_version(model) or "not stated"),
+        ("min_runtime_version", stated_runtime_version(model) or "not stated"),
         ("metadata", ", ".join(_metadata_names(model)) or "none"),
     ]
     layers = [

@@ -101,7 +101,7 @@ def summary_rows(report: Record, verbose: bool) -> Iterator[tuple[str, str]]:
     if report.tuning:
         yield "tuning", report.tuning
     searched = max((search.search_samples for search in (report.budget, report.repair) if search), default=0)
-    apart = f"; the search used {searched:,}" if searched else ""
+    apart = f"; {searched:,} were set aside for a search" if searched else ""
     origin = _ORIGINS.get(report.validated_on, report.validated_on)
     yield "validated on", f"{report.validation_samples:,} {origin}{apart}"
     yield from _runtime_rows(report, verbose)
