@@ -73,3 +73,10 @@ def test_a_file_scored_on_its_calibration_samples_is_not_said_to_track():
 def test_an_ethos_u_report_points_to_the_compiled_file_alone():
     text = str(quantize(*small_cnn(), target="ethos-u", tune=False).report)
     assert text.count("MicroMutableOpResolver") == 1 and "AddEthosU" in text and "compiled=True" in text
+
+
+def test_an_input_that_clips_is_called_saturated_however_wide_its_calibration_data():
+    net = Net()
+    content, x = net.content(net.dense(net.input(1, 64, name="x"), 4)), net.data(200, low=0.0)[0][:, 0]
+    found = findings_of(quantize(content, 6 * x, validation_data=x, ranges={"x": (0, 0.95)}, tune=False).report)
+    assert "unused_range" in found and "input 'x'" in found["saturation"].message

@@ -88,10 +88,10 @@ def check_inputs(
         before, seen = list(map(Range.of, earlier)), list(map(Range.of, values))
         if before and _scaled_unlike(before, seen, _UNLIKE if is_poor else _UNMISTAKABLE):
             yield ScaleMismatch(spec.name, Range.union(before), Range.union(seen))
-        elif before and Range.union(before).span > Range.union(seen).span and _scaled_unlike(before, seen, _UNLIKE):
+            continue
+        if before and Range.union(before).span > Range.union(seen).span and _scaled_unlike(before, seen, _UNLIKE):
             yield UnusedRange(spec.name, Range.union(before), Range.union(seen))
-        else:
-            yield from _saturation("input", spec.name, port, values)
+        yield from _saturation("input", spec.name, port, values)
 
 
 def check_outputs(
