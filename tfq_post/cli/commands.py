@@ -72,10 +72,7 @@ def _quantize(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments, arguments.save_statistics, arguments.save_recipe)
     others = [arguments.save_statistics, arguments.save_recipe, *arguments.report]
     outputs.check(parse_options(quantize_options(arguments)).starting_recipe, others, _inputs(arguments))
-    options = _options(arguments)
-    if arguments.validation_data:
-        options["validation_data"] = _data(arguments, arguments.validation_data, "validation")
-    data = _data(arguments, arguments.data, "calibration") if arguments.data else None
+    data, options = _data_and_options(arguments)
     result = quantize(arguments.model, data, **options)
     if arguments.save_statistics:
         if result.statistics is None:
@@ -108,10 +105,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
         check_suffix(path)
         check_writable(path)
     check_distinct(arguments.report, _inputs(arguments))
-    options = _options(arguments)
-    if arguments.validation_data:
-        options["validation_data"] = _data(arguments, arguments.validation_data, "validation")
-    data = _data(arguments, arguments.data, "calibration") if arguments.data else None
+    data, options = _data_and_options(arguments)
     found = sweep(arguments.model, data, arguments.tried, **options)
     files = {
         arguments.output / f"{n}.tflite": each for n, each in enumerate(found.results) if each and arguments.output
@@ -157,6 +151,14 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         except ImportError as error:
             raise QuantizationError(f"--import {module}: {error}.") from error
     return {**quantize_options(arguments), "verbose": not arguments.quiet}
+
+
+def _data_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The calibration data, and the options with any validation data among them."""
+    options = _options(arguments)
+    if arguments.validation_data:
+        options["validation_data"] = _data(arguments, arguments.validation_data, "validation")
+    return _data(arguments, arguments.data, "calibration") if arguments.data else None, options
 
 
 def _data(arguments: argparse.Namespace, paths: list[Path], role: str) -> Any:

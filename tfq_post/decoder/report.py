@@ -11,8 +11,10 @@ from tfq_post.decoder.convention import LOGITS, Decoder
 from tfq_post.decoder.driver import Driver
 from tfq_post.evaluate.comparison import Comparison
 from tfq_post.evaluate.runtimes.compiled_model import refused
+from tfq_post.evaluate.runtimes.reference import is_blockwise
 from tfq_post.evaluate.runtimes.trial import RuntimeResult
 from tfq_post.evaluate.scores import COMPILED_MODEL, RuntimeCheck
+from tfq_post.graph.model import Model
 from tfq_post.ops.timing import int8_share, matrix_work
 from tfq_post.report.accuracy_findings import accuracy_findings
 from tfq_post.report.budget_findings import budget_findings
@@ -100,6 +102,5 @@ def on_compiled_model(content: bytes, driver: Driver, token: int) -> RuntimeResu
     expected, actual = driver.step(token), run.outputs[0][entry.outputs[LOGITS]].ravel()
     if not sqnr(energy(expected), energy(actual - expected)) > _SAME_KERNELS:
         return refused(COMPILED_MODEL, "its logits differ from the interpreter's")
-    has_blocks = any(tensor.params and tensor.params.block for tensor in entry.graph.tensors())
     check = RuntimeCheck(COMPILED_MODEL, True, detail="one step, with the interpreter's logits")
-    return RuntimeResult(check, needs_xnnpack=has_blocks)
+    return RuntimeResult(check, needs_xnnpack=is_blockwise(Model([entry.graph])))

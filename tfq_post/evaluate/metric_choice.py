@@ -112,9 +112,11 @@ class _Measures:
 
     def _has_tokens(self, output: int) -> bool:
         """Whether it is a language model's, with a label for each position, even if samples differ in length."""
+        if not isinstance(self.tasks[output], Language):
+            return False
         labels = [(s.label(output), values[output]) for s, values in zip(self.samples, self.expected) if not s.is_rare]
         fits = [are_class_numbers(y, scores) or y.size == scores.size for y, scores in labels if y is not None]
-        return isinstance(self.tasks[output], Language) and bool(fits) and all(fits)
+        return bool(fits) and all(fits)
 
     def _add_perplexity(self, output: int, name: str) -> None:
         if (output, name) not in self.found:

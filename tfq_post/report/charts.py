@@ -20,6 +20,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tfq_post.errors import printable
 from tfq_post.report.records import Layer
 
 _INK, _MUTED, _RULE = "#1c2430", "#5b6676", "#dfe3ea"
@@ -118,14 +119,9 @@ def histogram(key: str, layer: Layer) -> str:
     return chart.svg()
 
 
-def visible(text: str) -> str:
-    """One line of text, with whatever cannot be shown or encoded spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def shorten(text: str, columns: int) -> str:
     """Cut out the middle: a name starts with its number and ends with what sets it apart."""
-    text = visible(text)
+    text = printable(text)
     widths = np.array([2 if unicodedata.east_asian_width(c) in "WF" else 1.3 if c.isupper() else 1 for c in text])
     if widths.sum() <= columns:
         return text
@@ -150,7 +146,7 @@ class _Chart:
     def stand_in(self, text: str, tooltip: str = "") -> str:
         """A token to draw in the text's place. Matplotlib would parse names, and warn of missing glyphs."""
         token = f"@{len(self.texts)}"
-        self.texts[token] = text, visible(tooltip)
+        self.texts[token] = text, printable(tooltip)
         return token
 
     def svg(self) -> str:
@@ -168,7 +164,7 @@ class _Chart:
         # The style sheet would apply to the whole page, and the metadata holds a date.
         for parent in list(root.iter()):
             parent[:] = [child for child in parent if child.tag not in ("metadata", "style")]
-        root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": visible(self.title)}
+        root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": printable(self.title)}
         return ElementTree.tostring(root, "unicode")
 
     def _rename_ids(self, root: ElementTree.Element) -> None:

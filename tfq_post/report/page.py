@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from tfq_post.errors import printable
 from tfq_post.report import charts
 from tfq_post.report.examples import Example, show
 from tfq_post.report.records import Layer
@@ -111,7 +112,7 @@ def _sizes(layers: _Numbered) -> dict[str, object]:
 
 def _visible(value: object) -> object:
     """Applied to all that the template prints, since escaping leaves control characters as they are."""
-    return value if isinstance(value, Markup) else charts.visible(str(value))
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def _filled(headings: Iterable[str], rows: list[list[object]]) -> list[tuple[int, str]]:
