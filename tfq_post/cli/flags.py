@@ -199,7 +199,7 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add("--validation-samples", type=int, metavar="N", help="the most to validate on; default: 1000")
     add("--state", type=_named(str), nargs="+", action="extend", metavar="INPUT=OUTPUT", help="feed state back")
     add("--report", type=Path, action="append", default=[], metavar="PATH", help="write a .html, .json or .txt")
-    add("--report-samples", action="store_true", help="quantize: show the samples that changed most in the .html")
+    add("--report-samples", action="store_true", help="show the most changed samples in the .html; not for sweep")
     add("-v", "--verbose", dest="details", action="store_true", help="print every runtime, delegate and port")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
     add = parser.add_argument_group("Keras files").add_argument
